@@ -1,0 +1,63 @@
+"""Cache engineering for agents: keep the transcript, and drop and reposition KV entries instead.
+
+Three words are kept apart in every name. A token's *index* is its place in the history and never changes.
+Its *position* is its RoPE position, which a repos changes. Its *slot* is where its KV is stored.
+
+Array annotations use these axis names: `token` (the tokens of one pass), `slot`, `layer`, `head` (query heads),
+`kv_head`, `dim` (within a head), `pair` (of rotated dimensions), `hidden`, `vocab`, `row` (sampled requests),
+`tile` and `slice` (rows of a plan).
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from akvjax.cache.forward import append, replay
+    from akvjax.cache.history import History
+    from akvjax.cache.kvcache import KVCache, compact, drop, repos
+    from akvjax.chat.template import ChatTemplate
+    from akvjax.errors import InputError
+    from akvjax.models.checkpoint import load
+    from akvjax.serving.engine import Engine
+    from akvjax.serving.request import Sampling
+    from akvjax.serving.server import serve
+
+__all__ = [
+    "ChatTemplate",
+    "Engine",
+    "History",
+    "InputError",
+    "KVCache",
+    "Sampling",
+    "append",
+    "compact",
+    "drop",
+    "load",
+    "replay",
+    "repos",
+    "serve",
+]
+
+# Imported on first use, so that History needs no JAX and the engine no web packages.
+_EXPORTS = {
+    "cache.forward": ("append", "replay"),
+    "cache.history": ("History",),
+    "cache.kvcache": ("KVCache", "compact", "drop", "repos"),
+    "chat.template": ("ChatTemplate",),
+    "errors": ("InputError",),
+    "models.checkpoint": ("load",),
+    "serving.engine": ("Engine",),
+    "serving.request": ("Sampling",),
+    "serving.server": ("serve",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"akvjax.{module}"), name)
+    raise AttributeError(f"module 'akvjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Segment-batch attention: one plan, three back ends."""

@@ -1,0 +1,92 @@
+"""The interface of an attention back end, and the choice among them."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, DTypeLike, Float
+
+from akvjax.attention import reference
+from akvjax.attention.plan import PAGE, Plan, PlanBuilder, slices_seen_by
+from akvjax.cache.history import History
+from akvjax.cache.timeline import Timeline
+from akvjax.errors import InputError
+from akvjax.rope import Rope
+
+logger = logging.getLogger(__name__)
+
+BACKENDS = ("reference", "cpu", "hopper")
+"""Each is a module of this package with an `attend` function."""
+
+
+class Attend(Protocol):
+    """See `reference.attend`. A kernel raises while it is traced if it cannot take the shapes or the pool's dtype."""
+
+    def __call__(
+        self,
+        query: Float[Array, "token head dim"],
+        key: Float[Array, "token kv_head dim"],
+        value: Float[Array, "token kv_head dim"],
+        pool: reference.Pool,
+        plan: Plan,
+        *,
+        rope: Rope,
+        window: int | None = None,
+        sinks: Float[Array, "head"] | None = None,
+    ) -> tuple[Float[Array, "token head dim"], reference.Pool]: ...
+
+
+def backend(name: str) -> Attend:
+    return import_module(f"akvjax.attention.{name}").attend
+
+
+def default_backend(device: Any) -> str:
+    if device.platform == "cpu":
+        return "cpu"
+    return "hopper" if getattr(device, "compute_capability", None) == "9.0" else "reference"
+
+
+def choose(name: str, check: Callable[[str], None]) -> str:
+    """Resolve `name`, which may be "auto", to a back end that passes `check`."""
+    if name not in ("auto", *BACKENDS):
+        raise InputError(f"There is no attention back end {name!r}. Choose auto, {', '.join(BACKENDS)}.")
+    wanted = default_backend(jax.devices()[0]) if name == "auto" else name
+    try:
+        if wanted != "reference":
+            check(wanted)
+    except Exception as error:
+        if name != "auto":
+            raise InputError(f"The {name} back end cannot be used: {error}. Choose auto or reference.") from error
+        logger.warning("The %s back end cannot be used, so the slower reference is: %s", wanted, error)
+        return "reference"
+    return wanted
+
+
+def check_attention(
+    attend: Attend, heads: int, kv_heads: int, dim: int, dtype: DTypeLike, rope: Rope, window: int | None
+) -> None:
+    """Raise unless `attend` equals the reference on a small batch of prefill, restore and decode."""
+    history = History().append([0] * 70).drop(range(5, 23)).repos().append([0] * 20).drop([40]).append([0])
+    timeline, builder, slots = Timeline(history), PlanBuilder(), np.arange(len(history)) + PAGE + 3
+    for start, stop in timeline.segments(len(history)):
+        builder.add(slots[start:stop].tolist(), slices_seen_by(timeline, stop - 1, slots))
+    plan, random = builder.build(tokens=128, tiles=6, slices=32), np.random.default_rng(0)
+    inputs = [random.standard_normal((128, count, dim), np.float32) for count in (heads, kv_heads, kv_heads)]
+    pool = np.full((2, kv_heads, 8 * PAGE, dim), np.nan, dtype)
+    found, expected = (
+        jax.jit(partial(function, rope=rope, window=window))(*inputs, pool, plan)[0]
+        for function in (attend, reference.attend)
+    )
+    # Tensor cores round queries and weights to the pool's dtype; a fault is off by about 1.
+    require_close(found, expected, max(1e-4, 10 * float(jnp.finfo(dtype).eps)), "attention")
+
+
+def require_close(found: Array, expected: Array, tolerance: float, what: str) -> None:
+    error = np.abs(np.asarray(found) - np.asarray(expected)).max()
+    if not error <= tolerance:
+        raise ArithmeticError(f"its {what} is off by {error:.2g} from the reference, where {tolerance:.2g} is allowed")

@@ -1,0 +1,127 @@
+"""Segment-batch attention in plain JAX: what every kernel must equal, and the path that gradients take."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from akvjax.attention.plan import PAGE, TILE, Plan
+from akvjax.rope import Rope, rotate
+
+Pool = Float[Array, "2 kv_head slot dim"]
+"""One layer's keys and values."""
+
+HIDDEN = -1e30  # the score of an invisible key: finite, so that a query that sees nothing yields no NaN
+_BLOCK = 32  # slices gathered at once, so that memory does not grow with the context
+
+
+def score(
+    query: Float[Array, "token head dim"],
+    keys: Float[Array, "kv_head slot dim"],
+    distance: Int[Array, "token slot"],
+    live: Bool[Array, "slot"],
+    window: int | None,
+) -> Float[Array, "token head slot"]:
+    """Scaled dot products, or `HIDDEN` where the key is dead, ahead of the query, or out of its window."""
+    tokens, heads, dim = query.shape
+    grouped = query.reshape(tokens, keys.shape[0], -1, dim) * dim**-0.5
+    scores = jnp.einsum("tkgd,ksd->tkgs", grouped, keys, precision="highest").reshape(tokens, heads, -1)
+    visible = live & (distance >= 0) & (True if window is None else distance < window)
+    return jnp.where(visible[:, None], scores, HIDDEN)
+
+
+def mix(
+    weights: Float[Array, "token head slot"], values: Float[Array, "kv_head slot dim"]
+) -> Float[Array, "token head dim"]:
+    """The weighted sum of values."""
+    tokens, heads, slots = weights.shape
+    grouped = weights.reshape(tokens, values.shape[0], -1, slots)
+    return jnp.einsum("tkgs,ksd->tkgd", grouped, values, precision="highest").reshape(tokens, heads, -1)
+
+
+def write(pool: Pool, key: Float[Array, "token kv_head dim"], value: Array, slots: Int[Array, "token"]) -> Pool:
+    """Store each token's key and value at its slot."""
+    rows = jnp.stack([key, value]).swapaxes(1, 2).astype(pool.dtype)
+    # Every leading axis is indexed, so that XLA scatters whole rows in place and does not transpose the pool.
+    return pool.at[jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)].set(rows)
+
+
+def attend(
+    query: Float[Array, "token head dim"],
+    key: Float[Array, "token kv_head dim"],
+    value: Float[Array, "token kv_head dim"],
+    pool: Pool,
+    plan: Plan,
+    *,
+    rope: Rope,
+    window: int | None = None,
+    sinks: Float[Array, "head"] | None = None,
+    bias: Float[Array, "slot"] | None = None,
+) -> tuple[Float[Array, "token head dim"], Pool]:
+    """Write the new keys and values, then attend as planned. Padding tokens get zeros.
+
+    Inputs and the result are float32. A sink is one more logit in a head's softmax, with a value of zero. `bias`,
+    which only this back end takes, is added to every score against a slot.
+    """
+    pool = write(pool, key, value, jnp.asarray(plan.slots))
+    return read(query, pool, plan, rope=rope, window=window, sinks=sinks, bias=bias)[0], pool
+
+
+def read(
+    query: Float[Array, "token head dim"],
+    pool: Pool,
+    plan: Plan,
+    *,
+    rope: Rope,
+    window: int | None = None,
+    sinks: Float[Array, "head"] | None = None,
+    bias: Float[Array, "slot"] | None = None,
+    weights: bool = False,
+) -> tuple[Float[Array, "token head dim"], Float[Array, "token head slot"] | None]:
+    """Attend to a pool that already holds every key. With `weights`, also give the attention that each slot gets."""
+    tokens, heads, _ = query.shape
+    positions, slices = jnp.asarray(plan.positions), jnp.asarray(plan.slices)
+    height, nowhere = min(TILE, tokens), pool.shape[2]
+
+    def attend_tile(results: tuple[Array, Array], tile: Int[Array, "4"]) -> tuple[tuple[Array, Array], None]:
+        first_query, queries, first_slice, stop_slice = tile
+        rows = jnp.where(jnp.arange(height) < queries, first_query + jnp.arange(height), tokens)
+        blocks = -((first_slice - stop_slice) // _BLOCK)
+
+        def attend_block(block: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            peak, total, mixed, by_slot = state
+            chosen = first_slice + block * _BLOCK + jnp.arange(_BLOCK)
+            slot, length, position, shift = slices[chosen].T[..., None]
+            within = jnp.arange(PAGE)
+            live = ((within < length) & (chosen < stop_slice)[:, None]).ravel()
+            slots = jnp.where(live, (slot + within).ravel(), nowhere)
+            # Dead rows are read as zeros: the pool may hold NaN there, and 0 × NaN is NaN.
+            everything = jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)
+            keys, values = pool.at[everything].get(mode="fill", fill_value=0).astype(jnp.float32)
+            keys = rotate(keys.reshape(len(keys), _BLOCK, PAGE, -1), rope.turn(shift)).reshape(keys.shape)
+            scores = score(query[rows], keys, positions[rows, None] - (position + within).ravel(), live, window)
+            if bias is not None:
+                scores += bias[slots]
+            # The online softmax: what was summed so far is rescaled to the new peak.
+            new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
+            kept, added = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+            by_slot = by_slot.at[..., slots].set(scores) if weights else by_slot
+            return new_peak, total * kept + added.sum(-1, keepdims=True), mixed * kept + mix(added, values), by_slot
+
+        @jax.checkpoint
+        def attend_if_any(block: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            return lax.cond(block < blocks, attend_block, lambda _, state: state, block, state)
+
+        sink = jnp.broadcast_to(HIDDEN if sinks is None else sinks[:, None], (height, heads, 1)).astype(jnp.float32)
+        floor = lax.stop_gradient(sink)
+        state = floor, jnp.exp(sink - floor), jnp.zeros_like(query[rows]), jnp.full_like(results[1][rows], HIDDEN)
+        if plan.reach is None:
+            peak, total, mixed, by_slot = lax.fori_loop(0, blocks, attend_block, state)
+        else:
+            peak, total, mixed, by_slot = lax.fori_loop(0, -(-plan.reach // _BLOCK), attend_if_any, state)
+        outputs, shares = results
+        return (outputs.at[rows].set(mixed / total), shares.at[rows].set(jnp.exp(by_slot - peak) / total)), None
+
+    empty = jnp.zeros_like(query), jnp.zeros((tokens, heads, nowhere if weights else 0), jnp.float32)
+    (outputs, shares), _ = lax.scan(jax.checkpoint(attend_tile), empty, jnp.asarray(plan.tiles))
+    return outputs, shares if weights else None

@@ -1,0 +1,1 @@
+"""The model of the cache: `History`, and `KVCache` with its operations."""

@@ -1,0 +1,1 @@
+"""Messages and cache operations to a `History`; generated tokens to text."""

@@ -1,0 +1,1 @@
+"""One decoder driven by the Hugging Face config, and its checkpoints."""

@@ -1,0 +1,75 @@
+"""One suite for every back end, against the float64 oracle."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from akvjax.attention.backends import BACKENDS, backend, check_attention
+from akvjax.attention.plan import PAGE
+from akvjax.rope import Rope
+from tests.attention.cases import edited, make_case, mixed_batch, plain
+
+
+@pytest.fixture(params=BACKENDS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def attend(name):
+    return backend(name)
+
+
+def assert_right(name, attend, case, slack=1):
+    output, pool = jax.jit(partial(attend, **case.options))(*case.inputs, case.pool, case.plan)
+    # float32 sums are good to 1e-5. Tensor cores first round queries and weights to the pool's 16 bits.
+    tolerance = 4 * float(jax.numpy.finfo(case.pool.dtype).eps) if name == "hopper" else 2e-5
+    np.testing.assert_allclose(output, case.expected, atol=tolerance * slack, rtol=0)
+    np.testing.assert_array_equal(np.float32(pool[:, :, PAGE:]), np.float32(case.expected_pool[:, :, PAGE:]))
+
+
+def test_a_mixed_batch_of_decode_restore_and_prefill(name, attend):
+    assert_right(name, attend, make_case(mixed_batch()))
+
+
+def test_one_token_alone(name, attend):
+    assert_right(name, attend, make_case([(plain(1), 1)]))
+
+
+def test_decode_over_a_long_context_of_many_shifts(name, attend):
+    assert_right(name, attend, make_case([(edited(4, 2500), 1), (plain(1100), 2)]))
+
+
+def test_large_shifts_lose_no_accuracy(name, attend):
+    steps = [*plain(20_050), ("drop", range(30, 20_030)), ("repos", None), *plain(40)]
+    assert_right(name, attend, make_case([(steps, 40), (steps, 1)]))
+
+
+def test_scores_far_apart_do_not_overflow(name, attend):
+    assert_right(name, attend, make_case([(edited(5, 120), 40), (plain(70), 1)], gain=40), slack=40)
+
+
+def test_sinks_and_partial_rotary_with_wide_heads(name, attend):
+    assert_right(name, attend, make_case(mixed_batch(), heads=3, kv_heads=1, dim=128, rotary=0.5, sinks=True))
+
+
+def test_windows_at_their_edge(name, attend):
+    brought_back = [*plain(60), ("drop", range(10, 55)), *plain(3), ("repos", None), *plain(9)]
+    edges = [(plain(length), count) for length in (23, 24, 25) for count in (1, length)]
+    batch = [*edges, (brought_back, 12), (edited(6, 200), 70), (plain(700), 1)]
+    assert_right(name, attend, make_case(batch, window=24))
+
+
+def test_a_float32_pool(name, attend):
+    case = make_case(mixed_batch(), heads=2, kv_heads=2, dtype="float32")
+    if name == "hopper":
+        with pytest.raises(ValueError, match="float32"):
+            assert_right(name, attend, case)
+    else:
+        assert_right(name, attend, case)
+
+
+def test_the_start_up_check_passes(attend):
+    check_attention(attend, 4, 2, 64, np.float16, Rope.from_parameters({"rope_theta": 1e4}, 64), None)
