@@ -10,6 +10,7 @@ from akvjax.attention.backends import BACKENDS, backend, check_attention
 from akvjax.attention.plan import PAGE
 from akvjax.rope import Rope
 from tests.attention.cases import edited, make_case, mixed_batch, plain
+from tests.attention.test_hopper import hopper_attend
 
 
 @pytest.fixture(params=BACKENDS)
@@ -19,7 +20,11 @@ def name(request):
 
 @pytest.fixture
 def attend(name):
-    return backend(name)
+    if name == "hopper":
+        with hopper_attend() as attend:
+            yield attend
+    else:
+        yield backend(name)
 
 
 def assert_right(name, attend, case, slack=1):
