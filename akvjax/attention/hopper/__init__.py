@@ -1,6 +1,7 @@
 """Segment-batch attention for the H100, in Pallas Mosaic GPU. `schedule` deals out the work and `kernel` does it."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -39,15 +40,28 @@ def attend(
         raise ValueError(f"the Hopper kernel takes a head size of 64 or 128, not {dim}")
     if heads % kv_heads:
         raise ValueError(f"the Hopper kernel cannot share {kv_heads} KV heads evenly among {heads} query heads")
-    group = heads // kv_heads
     if blocks is None:
         blocks = getattr(jax.devices()[0], "core_count", _H100_MULTIPROCESSORS)
-
     pool = reference.write(pool, key, value, jnp.asarray(plan.slots))
+    return _read(query, pool, plan, sinks, rope, window, blocks), pool
+
+
+# Jitted so that the kernel is traced and lowered once for all of a model's layers.
+@partial(jax.jit, static_argnames=("rope", "window", "blocks"))
+def _read(
+    query: Float[Array, "token head dim"],
+    pool: reference.Pool,
+    plan: Plan,
+    sinks: Float[Array, "head"] | None,
+    rope: Rope,
+    window: int | None,
+    blocks: int,
+) -> Float[Array, "token head dim"]:
+    kv_heads = pool.shape[1]
+    group = query.shape[1] // kv_heads
     schedule = make_schedule(plan, kv_heads, group, window, blocks)
     means, log_totals = kernel.run(_lay_out(query, kv_heads, rope), pool, schedule, window, group, blocks)
-    logits = jnp.full(heads, reference.HIDDEN, jnp.float32) if sinks is None else jnp.asarray(sinks, jnp.float32)
-    return collect(schedule, means, log_totals, logits.reshape(kv_heads, group)).reshape(query.shape), pool
+    return collect(schedule, means, log_totals, sinks, group).reshape(query.shape)
 
 
 def _lay_out(query: Float[Array, "token head dim"], kv_heads: int, rope: Rope) -> kernel.Queries:

@@ -26,6 +26,7 @@ State = TypeVar("State")
 
 _KEYS = STEP * PAGE
 _SCORERS = JOB_ROWS // SLAB
+_SWIZZLE_WIDTH = 64  # 16-bit columns in the 128 bytes that are swizzled together
 _RING_BYTES = 128 * 1024
 # A block starts with 168 registers a thread. What the loader gives up is exactly what the scorers take.
 _LOADER_REGISTERS, _SCORER_REGISTERS = 40, 232
@@ -68,7 +69,7 @@ def run(
         pl.when(warpgroup == _SCORERS)(block.load)
 
     def matrices(count: int, height: int) -> Any:
-        swizzled = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+        swizzled = plgpu.TilingTransform((8, _SWIZZLE_WIDTH)), plgpu.SwizzleTransform(128)
         return plgpu.SMEM((count, height, dim), pool.dtype, transforms=swizzled)
 
     means, log_totals = plgpu.kernel(
@@ -208,10 +209,13 @@ class _Block:
 
     def _score_slab(self, job: Jobs, kv_head: Array, step: Array, scorer: Array) -> Array:
         slab, place = self.slabs.at[scorer], job.place + scorer * SLAB
+        rows = pl.ds(job.first_row + scorer * SLAB, SLAB)
 
         def begin_run(first: Array) -> None:
-            turned = self._turned_back(kv_head, job.first_row + scorer * SLAB, self.work.slices[first, SHIFT])
-            slab[...] = turned.astype(slab.dtype)
+            shift = self.work.slices[first, SHIFT]
+            # The whole width at once, beside the running sums, would spill registers.
+            for columns in (pl.ds(start, _SWIZZLE_WIDTH) for start in range(0, slab.shape[1], _SWIZZLE_WIDTH)):
+                slab[:, columns] = self._turned_back(kv_head, rows, columns, shift).astype(slab.dtype)
             plgpu.commit_smem()
 
         def score_step(first: Array, stop: Array, step: Array, softmax: _Softmax) -> _Softmax:
@@ -234,12 +238,12 @@ class _Block:
         self._store(softmax, kv_head * (self.means.shape[0] // self.kv_heads) + job.first_slab + scorer, scorer)
         return step
 
-    def _turned_back(self, kv_head: Array, first_row: Array, shift: Array) -> Array:
-        """A slab of float32 queries, turned back by `shift` with the angles of `Rope.turn`."""
-        frequencies, remainders = (_read(ref, _PER_COLUMN) for ref in self.queries[2:])
+    def _turned_back(self, kv_head: Array, rows: Any, columns: Any, shift: Array) -> Array:
+        """Float32 queries, turned back by `shift` with the angles of `Rope.turn`."""
+        frequencies, remainders = (_read(ref.at[columns], _PER_COLUMN) for ref in self.queries[2:])
         angle = (shift * frequencies).astype(jnp.float32) + shift.astype(jnp.float32) * remainders
         angle *= math.tau / 2**32
-        straight, quarter_turned = (_read(ref.at[kv_head, pl.ds(first_row, SLAB)], _MATRIX) for ref in self.queries[:2])
+        straight, quarter_turned = (_read(ref.at[kv_head, rows, columns], _MATRIX) for ref in self.queries[:2])
         cos, sin = (lax.broadcast_in_dim(function(angle), straight.shape, [1]) for function in (jnp.cos, jnp.sin))
         return straight * cos - quarter_turned * sin
 
@@ -256,13 +260,16 @@ class _Block:
         for index in range(STEP):
             row = jnp.minimum(first + index, stop - 1)
             slot, length, position = (self.work.slices[row, column] for column in (SLOT, LENGTH, POSITION))
-            stretches.append((index * PAGE + lax.rem(slot, PAGE), jnp.where(first + index < stop, length, 0), position))
+            stretches.append((lax.rem(slot, PAGE), jnp.where(first + index < stop, length, 0), position))
 
         def key_positions(shape: tuple[int, ...], axis: int) -> Array:
             key = plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_MATRIX)
             positions = plgpu.layout_cast(jnp.full(shape, NEVER, jnp.int32), _MATRIX)
-            for start, length, position in stretches:
-                positions = jnp.where((key >= start) & (key < start + length), key + (position - start), positions)
+            for index, (start, length, position) in enumerate(stretches):
+                # A register's page is known when compiling, so all but one of these tests fold away.
+                within = (key & (PAGE - 1)) - start
+                live = (key & -PAGE == index * PAGE) & (within >= 0) & (within < length)
+                positions = jnp.where(live, position + within, positions)
             return positions
 
         # A dead row may hold NaN, which a weight of zero would not remove. The other scorer is reading the stage.

@@ -25,10 +25,11 @@ STEP = 4
 NEVER = 2**30
 """A position that no query reaches."""
 
+_NOWHERE = -1
 _SHORTEST_PIECE = 4 * STEP  # with fewer slices, starting a job would cost more than it saves
-# Merging has a static shape, so it costs the product of these two whether or not anything was split.
-_MOST_PIECES = 32
+# Merging has a static shape: it costs the same whether or not anything was split.
 _MOST_SPLIT_TOKENS = 64
+_MOST_PARTIAL_RESULTS = 2048
 
 
 class Jobs(NamedTuple):
@@ -60,77 +61,105 @@ class Schedule(NamedTuple):
     slabs: int
     """A bound on the slabs that the jobs write."""
     sources: Int[Array, "token"]
-    """Where each token's rows start among the slabs' rows, or -1 for padding."""
-    split_tokens: Int[Array, " _"]
+    """Where each token's rows start among the slabs' rows, or `_NOWHERE` for padding."""
+    split_tokens: Int[Array, "_"]
     """The tokens whose results come in several pieces, padded with an index out of range."""
     split_sources: Int[Array, "_ _"]
     """As `sources`, for each piece of each of those tokens."""
+
+
+class _Cuts(NamedTuple):
+    """How each tile is cut: its rows into bands of `JOB_ROWS`, and its slices into pieces."""
+
+    first_query: Array
+    queries: Array
+    first_slice: Array
+    stop_slice: Array
+    bands: Array
+    pieces: Array
+    slabs: Array
+    """For each piece."""
+    first_slab: Array
 
 
 def make_schedule(plan: Plan, kv_heads: int, group: int, window: int | None, blocks: int) -> Schedule:
     """Cut the plan into jobs that keep `blocks` thread blocks equally busy."""
     positions, slices = jnp.asarray(plan.positions), jnp.asarray(plan.slices)
     tokens = len(positions)
-    tiles = jnp.asarray(plan.tiles)[:tokens]
+    tiles = jnp.asarray(plan.tiles)[:tokens]  # any later tile is padding
     first_query, queries, first_slice, stop_slice = tiles.T
     if window is not None:
         first_slice = _first_slice_to_reach(positions[first_query] - window + 1, slices, first_slice, stop_slice)
-    rows, lengths = queries * group, stop_slice - first_slice
-    bands, slabs = _ceil_divide(rows, JOB_ROWS), _ceil_divide(rows, SLAB)
+    bands, slabs = _ceil_divide(queries * group, JOB_ROWS), _ceil_divide(queries * group, SLAB)
 
-    wanted_jobs = max(1, 2 * blocks // kv_heads)
-    most_pieces = max(1, min(_MOST_PIECES, blocks // kv_heads))
+    # Aim for two jobs a block. Rounding down, the tiles that are split make at most `wanted_jobs` between them.
+    wanted_jobs, split_tokens = max(1, 2 * blocks // kv_heads), min(tokens, _MOST_SPLIT_TOKENS)
+    most_pieces = max(1, min(blocks // kv_heads, _MOST_PARTIAL_RESULTS // split_tokens))
+    lengths = stop_slice - first_slice
     piece_length = jnp.maximum(_ceil_divide((bands * lengths).sum(), wanted_jobs), _SHORTEST_PIECE)
     pieces = _ration(jnp.clip(lengths // piece_length, 1, most_pieces), queries)
+    first_slab = jnp.cumsum(slabs * pieces) - slabs * pieces
+    cuts = _Cuts(first_query, queries, first_slice, stop_slice, bands, pieces, slabs, first_slab)
 
-    # Pieces are rounded down, so the tiles that are split make at most `wanted_jobs` between them.
-    tile, within = _spread(bands * pieces, len(tiles) + tokens * group // JOB_ROWS + wanted_jobs)
-    piece, band = jnp.divmod(within, jnp.maximum(bands[tile], 1))
-    first_slabs = jnp.cumsum(slabs * pieces) - slabs * pieces
-    steps = _ceil_divide(lengths, STEP)[tile]
-    jobs = Jobs(
-        first_row=first_query[tile] * group + band * JOB_ROWS,
-        rows=jnp.minimum(rows[tile] - band * JOB_ROWS, JOB_ROWS),
-        place=positions[first_query[tile]] * group + band * JOB_ROWS,
-        first_slice=first_slice[tile] + steps * piece // pieces[tile] * STEP,
-        stop_slice=jnp.minimum(first_slice[tile] + steps * (piece + 1) // pieces[tile] * STEP, stop_slice[tile]),
-        first_slab=first_slabs[tile] + piece * slabs[tile] + band * (JOB_ROWS // SLAB),
-    )
-    count = (bands * pieces).sum(keepdims=True)
-    order = jnp.argsort(jnp.where(jnp.arange(len(tile)) < count, jobs.first_slice - jobs.stop_slice, 1))
-    work = Work(count, Jobs(*(column[order] for column in jobs)), slices, _run_stops(slices), _whole_from(slices))
-
-    tile, within = _spread(queries, tokens)
-    sources = jnp.where(within < queries[tile], first_slabs[tile] * SLAB + within * group, -1)
-    tile, within = _spread(jnp.where(pieces > 1, queries, 0), min(tokens, _MOST_SPLIT_TOKENS))
-    split_tokens = jnp.where((pieces[tile] > 1) & (within < queries[tile]), first_query[tile] + within, tokens)
-    piece = jnp.arange(most_pieces)
-    split_sources = (first_slabs[tile, None] + piece * slabs[tile, None]) * SLAB + within[:, None] * group
-    split_sources = jnp.where((split_tokens[:, None] < tokens) & (piece < pieces[tile, None]), split_sources, -1)
+    jobs = _jobs(cuts, positions, group, capacity=len(tiles) + tokens * group // JOB_ROWS + wanted_jobs)
+    work = Work((bands * pieces).sum(keepdims=True), jobs, slices, _run_stops(slices), _whole_from(slices))
     most_slabs = len(tiles) + tokens * group // SLAB + wanted_jobs * (JOB_ROWS // SLAB)
-    return Schedule(work, most_slabs, sources, split_tokens, split_sources)
+    within = jnp.arange(tokens)[:, None] - first_query
+    sources = jnp.where((within >= 0) & (within < queries), first_slab * SLAB + within * group, _NOWHERE).max(1)
+    return Schedule(work, most_slabs, sources, *_splits(cuts, group, tokens, split_tokens, most_pieces))
 
 
 def collect(
     schedule: Schedule,
     means: Float[Array, "kv_head _ dim"],
     log_totals: Float[Array, "kv_head _"],
-    sinks: Float[Array, "kv_head _"],
+    sinks: Float[Array, "head"] | None,
+    group: int,
 ) -> Float[Array, "token kv_head _ dim"]:
     """Each token's result, from the slabs' weighted means of values and the logarithms of their total weights."""
-    kv_heads, group = sinks.shape
 
-    def merge(sources: Int[Array, "_ _"]) -> Array:
+    def gather(sources: Array) -> tuple[Array, Array]:
         # Slabs that no job wrote may hold NaN, so what is read of them is replaced, not multiplied by zero.
-        used = (sources >= 0)[..., None, None]
-        rows = jnp.arange(kv_heads)[:, None], jnp.maximum(sources, 0)[..., None, None] + jnp.arange(group)
-        logits = jnp.where(used, log_totals[rows], HIDDEN)
-        # A sink is one more piece, whose mean is zero.
-        total = jnp.logaddexp(jax.nn.logsumexp(logits, axis=1, keepdims=True), sinks)
-        return jnp.where(used[..., None], jnp.exp(logits - total)[..., None] * means[rows], 0).sum(1)
+        used = (sources != _NOWHERE)[..., None, None]
+        rows = jnp.arange(len(means))[:, None], jnp.maximum(sources, 0)[..., None, None] + jnp.arange(group)
+        return jnp.where(used[..., None], means[rows], 0).astype(jnp.float32), jnp.where(used, log_totals[rows], HIDDEN)
 
-    whole = merge(schedule.sources[:, None])
-    return whole.at[schedule.split_tokens].set(merge(schedule.split_sources), mode="drop")
+    whole, whole_logits = gather(schedule.sources)
+    parts, part_logits = gather(schedule.split_sources)
+    totals = jax.nn.logsumexp(part_logits, axis=1, keepdims=True)
+    if sinks is not None:
+        # A sink is one more piece, whose mean is zero.
+        sinks = sinks.reshape(-1, group)
+        whole, totals = whole * jax.nn.sigmoid(whole_logits - sinks)[..., None], jnp.logaddexp(totals, sinks)
+    merged = (jnp.exp(part_logits - totals)[..., None] * parts).sum(1)
+    return whole.at[schedule.split_tokens].set(merged, mode="drop")
+
+
+def _jobs(cuts: _Cuts, positions: Int[Array, "token"], group: int, capacity: int) -> Jobs:
+    tile, within = _spread(cuts.bands * cuts.pieces, capacity)
+    cut = _Cuts(*(column[tile] for column in cuts))
+    piece, band = jnp.divmod(within, jnp.maximum(cut.bands, 1))
+    steps = _ceil_divide(cut.stop_slice - cut.first_slice, STEP)
+    jobs = Jobs(
+        first_row=cut.first_query * group + band * JOB_ROWS,
+        rows=jnp.minimum(cut.queries * group - band * JOB_ROWS, JOB_ROWS),
+        place=positions[cut.first_query] * group + band * JOB_ROWS,
+        first_slice=cut.first_slice + steps * piece // cut.pieces * STEP,
+        stop_slice=jnp.minimum(cut.first_slice + steps * (piece + 1) // cut.pieces * STEP, cut.stop_slice),
+        first_slab=cut.first_slab + piece * cut.slabs + band * (JOB_ROWS // SLAB),
+    )
+    order = jnp.argsort(jnp.where(within < cut.bands * cut.pieces, jobs.first_slice - jobs.stop_slice, 1))
+    return Jobs(*(column[order] for column in jobs))
+
+
+def _splits(cuts: _Cuts, group: int, tokens: int, capacity: int, most_pieces: int) -> tuple[Array, Array]:
+    """A schedule's `split_tokens` and `split_sources`."""
+    counts = jnp.where(cuts.pieces > 1, cuts.queries, 0)
+    tile, within = _spread(counts, capacity)
+    used, piece = within < counts[tile], jnp.arange(most_pieces)[:, None]
+    sources = (cuts.first_slab[tile] + piece * cuts.slabs[tile]) * SLAB + within * group
+    sources = jnp.where(used & (piece < cuts.pieces[tile]), sources, _NOWHERE)
+    return jnp.where(used, cuts.first_query[tile] + within, tokens), sources.T
 
 
 def _ceil_divide(dividend: Array, divisor: int) -> Array:
