@@ -227,9 +227,8 @@ def test_it_compiles_within_the_chip(tokens, heads, kv_heads, dim, dtype, rotary
     attend = partial(hopper.attend, rope=rope, window=window, sinks=np.ones(heads, np.float32) if window else None)
     memory = compile_for_h100(attend, *engine_sized(tokens, heads, kv_heads, dim, dtype), donate_argnums=3)
     memory = memory.memory_analysis()
-    report, resources = (next(tmp_path.glob(pattern)).read_text() for pattern in ("*.ptxas", "*.resources.txt"))
-    barriers = sum(map(int, re.findall(r"num_barriers=(\d+)", resources)))
-    shared = int(re.search(r"smem_scratch_bytes=(\d+)", resources)[1]) + 8 * barriers
+    report, passes = (next(tmp_path.glob(pattern)).read_text() for pattern in ("*.ptxas", "*.mlir-passes.log"))
+    shared = int(re.search(r"dynamic_shared_memory_size %c(\d+)_i32", passes)[1])
     print(f"{report}shared memory: {shared:,} bytes; temporaries: {memory.temp_size_in_bytes:,} bytes")
 
     assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report

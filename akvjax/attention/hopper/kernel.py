@@ -325,4 +325,5 @@ def _across(per_row: Array, matrix: Array) -> Array:
 
 def _read(ref: Ref, layout: Any) -> Array:
     """Load from global memory straight into registers, which unlike a tiled copy may start at any row."""
-    return plgpu.load(ref, layout=layout, optimized=False)
+    index = [()] if jax.__version_info__ < (0, 11) else []  # required before 0.11, and gone in 0.12
+    return plgpu.load(ref, *index, layout=layout, optimized=False)
