@@ -1,0 +1,97 @@
+"""Segment-batch attention for CPUs, in Numba. `schedule` deals out the work and `kernel` does it."""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from akvjax.attention import plan as plan_module
+from akvjax.attention.cpu import kernel, schedule
+from akvjax.attention.cpu.kernel import Batch, do_narrow, do_wide, make_scratch
+from akvjax.attention.cpu.schedule import clear, make_jobs, merge, most_results, write
+from akvjax.attention.plan import Plan
+from akvjax.attention.reference import Pool
+from akvjax.cache.timeline import NEVER
+from akvjax.cpu import ffi
+from akvjax.cpu.ffi import argument, result
+from akvjax.cpu.simd import LANES, take_turn
+from akvjax.rope import Rope
+
+__all__ = ["attend"]
+
+_WRITE, _MERGE = 0, 2  # the phases before and after the jobs
+_TAIL = 16  # floats after the values in a row of results: two are used, and the rest keep rows on cache lines
+
+
+def attend(
+    query: Float[Array, "token head dim"],
+    key: Float[Array, "token kv_head dim"],
+    value: Float[Array, "token kv_head dim"],
+    pool: Pool,
+    plan: Plan,
+    *,
+    rope: Rope,
+    window: int | None = None,
+    sinks: Float[Array, "head"] | None = None,
+) -> tuple[Float[Array, "token head dim"], Pool]:
+    """See `reference.attend`."""
+    tokens, heads, dim = query.shape
+    if dim % LANES or rope.width % 16:
+        raise ValueError(
+            f"the CPU kernel takes head sizes in multiples of {LANES} and rotary widths in multiples of 16, "
+            f"not {dim} and {rope.width}"
+        )
+    sinks = jnp.full(heads, kernel.HIDDEN) if sinks is None else sinks
+    whole, remainder = rope.fixed_point()
+    floats = (jnp.asarray(x, jnp.float32) for x in (query, key, value, sinks, remainder))
+    integers = (jnp.asarray(x, jnp.int32) for x in (whole, [window or NEVER], plan.slots, plan.positions))
+    tables = (jnp.asarray(x, jnp.int32) for x in (plan.tiles, plan.slices))
+    results = most_results(tokens, heads, pool.shape[1], len(plan.slices))
+    scratch = (tokens, heads, 2), (results, dim + _TAIL), (1,)
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (query.shape, *scratch)]
+    shapes.insert(0, jax.ShapeDtypeStruct(pool.shape, pool.dtype))
+    pool, output, *_ = _kernel(ffi.storage(pool.dtype))(shapes, pool, *floats, *integers, *tables, aliases={0: 0})
+    return output, pool
+
+
+@cache
+def _kernel(dtype: np.dtype) -> ffi.Kernel:
+    sources = ffi.fingerprint(kernel, schedule, plan_module)
+
+    def worker(frame: int, phase: int, thread: int, threads: int) -> None:
+        assert sources
+        pool, output = result(frame, 0, dtype, 4), result(frame, 1, np.float32, 3)
+        sums, results = result(frame, 2, np.float32, 3), result(frame, 3, np.float32, 2)
+        counter = result(frame, 4, np.int32, 1)
+        if phase == _WRITE:
+            counter[0], slots = 0, argument(frame, 8, np.int32, 1)
+            write(pool[0], argument(frame, 2, np.float32, 3), slots, thread, threads)
+            write(pool[1], argument(frame, 3, np.float32, 3), slots, thread, threads)
+            clear(output, sums, argument(frame, 4, np.float32, 1), thread, threads)
+            return
+        batch = Batch(
+            query=argument(frame, 1, np.float32, 3),
+            pool=pool,
+            positions=argument(frame, 9, np.int32, 1),
+            slices=argument(frame, 11, np.int32, 2),
+            whole=argument(frame, 6, np.int32, 1),
+            remainder=argument(frame, 5, np.float32, 1),
+            window=argument(frame, 7, np.int32, 1)[0],
+        )
+        jobs = make_jobs(batch, argument(frame, 10, np.int32, 2))
+        if phase == _MERGE:
+            for job in jobs:
+                merge(output, sums, batch, job, results[job.first_result :], thread, threads)
+            return
+        work, turn = make_scratch(pool.shape[3], len(batch.whole)), take_turn(counter)
+        while turn < len(jobs):
+            job = jobs[-1 - turn]  # a prefill's last tiles are its longest, so they go first
+            if job.wide:
+                do_wide(batch, job, work, results[job.first_result :])
+            else:
+                do_narrow(batch, job, work, results[job.first_result :])
+            turn = take_turn(counter)
+
+    return ffi.Kernel(worker, phases=3)

@@ -1,0 +1,287 @@
+"""Vectors of float32 for Numba. LLVM maps any number of lanes onto the machine's registers, so no width is fixed.
+
+A `Vector` takes `+`, `-` and `*` with another or with a number. A *block* is a tuple of vectors, held in registers.
+Loads and stores take an array whose last axis is contiguous, and the index of the first lane; nothing checks bounds.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
+
+_FEATURES = numba.config.CPU_FEATURES
+_FEATURES = (binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES).split(",")
+
+REGISTER = 16 if "+avx512f" in _FEATURES else 8
+"""Lanes in a register, or in two of Arm's."""
+LANES = 64 if "+avx512f" in _FEATURES else 16
+"""Lanes in a row of a product's block: six rows, and one more for an operand, just fit the registers."""
+HAS_FLOAT16 = "+f16c" in _FEATURES or not binding.get_process_triple().startswith("x86")
+STORAGE = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(np.uint16), "float16": np.dtype(np.int16)}
+"""Numba has no 16-bit floats, so an integer dtype stands for each."""
+
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True, "_nrt": False}
+inner, inlined = register_jitable(**_OPTIONS), register_jitable(**_OPTIONS, forceinline=True)
+"""For functions that only kernels call. They allocate nothing, so they count no references to the arrays they pass."""
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_CACHE_LINE = 64
+_ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer in the low bits
+_EXP2 = np.polynomial.Chebyshev.interpolate(lambda x: np.expm1(x * math.log(2)) / x, 5, [-0.5, 0.5])
+_EXP2_TERMS = [1.0, *_EXP2.convert(kind=np.polynomial.Polynomial).coef.tolist()]
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"Vector({lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
+
+
+class _Code:
+    """Emits LLVM instructions on vectors of one length."""
+
+    def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any, values: list[Any], lanes: int) -> None:
+        self.context, self.builder, self.lanes = context, builder, lanes
+        self._arguments = list(zip(signature.args, values, strict=True))
+
+    def of(self, element: ir.Type) -> ir.VectorType:
+        return ir.VectorType(element, self.lanes)
+
+    def constant(self, value: float) -> ir.Constant:
+        return self.of(_INT if isinstance(value, int) else _FLOAT)([value] * self.lanes)
+
+    def pick(self, first: Any, second: Any, lanes: list[int]) -> Any:
+        return self.builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
+
+    def splat(self, number: Any) -> Any:
+        vector = self.builder.insert_element(self.of(_FLOAT)(ir.Undefined), number, _INT(0))
+        return self.pick(vector, vector, [0] * self.lanes)
+
+    def vector(self, argument: int) -> Any:
+        """An argument that is a vector or a number, as a vector."""
+        kind, value = self._arguments[argument]
+        if isinstance(kind, Vector):
+            return value
+        return self.splat(self.context.cast(self.builder, value, kind, types.float32))
+
+    def block(self, argument: int) -> list[Any]:
+        return cgutils.unpack_tuple(self.builder, self._arguments[argument][1])
+
+    def pointer(self, argument: int, down: int = 0) -> Any:
+        """The address in an array argument of the index that follows it, moved `down` rows."""
+        (kind, array), (index_kind, index) = self._arguments[argument : argument + 2]
+        index = self.context.cast(self.builder, index, index_kind, types.UniTuple(types.intp, kind.ndim))
+        index = cgutils.unpack_tuple(self.builder, index)
+        index[0] = self.builder.add(index[0], index[0].type(down))
+        array = self.context.make_array(kind)(self.context, self.builder, array)
+        return cgutils.get_item_pointer(self.context, self.builder, kind, array, index)
+
+    def load(self, argument: int, down: int = 0) -> Any:
+        builder, pointer, dtype = self.builder, self.pointer(argument, down), self._arguments[argument][0].dtype
+        stored = self.of(ir.HalfType() if dtype == types.int16 else self.context.get_data_type(dtype))
+        vector = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=2, typ=stored)
+        if dtype == types.uint16:
+            vector = builder.shl(builder.zext(vector, self.of(_INT)), self.constant(16))
+            return builder.bitcast(vector, self.of(_FLOAT))
+        return builder.fpext(vector, self.of(_FLOAT)) if dtype == types.int16 else vector
+
+    def call(self, name: str, result: ir.Type, *values: Any, **options: Any) -> Any:
+        signature = ir.FunctionType(result, [value.type for value in values])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), values, **options)
+
+    def fma(self, first: Any, second: Any, addend: Any) -> Any:
+        return self.call(f"llvm.fmuladd.v{self.lanes}f32", first.type, first, second, addend)
+
+    def pack(self, block: list[Any]) -> Any:
+        return cgutils.pack_array(self.builder, block)
+
+
+def _typed(signature: Any, lanes: int, emit: Callable[[_Code], Any]) -> tuple[Any, Callable[..., Any]]:
+    """What Numba wants of an intrinsic: its signature and its code generator."""
+    return signature, lambda *state: emit(_Code(*state, lanes))  # type: ignore[call-arg]
+
+
+_sized = intrinsic(prefer_literal=True)  # for intrinsics whose `rows` and `lanes` are constants
+
+
+@_sized
+def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """A vector from memory, widened to float32."""
+    return _typed(Vector(lanes.literal_value)(array, index, lanes), lanes.literal_value, lambda code: code.load(0))
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Write a vector, rounded to the nearest value of the array's dtype."""
+
+    def emit(code: _Code) -> None:
+        builder, value = code.builder, code.vector(2)
+        if array.dtype == types.int16:
+            value = builder.fptrunc(value, code.of(ir.HalfType()))
+        elif array.dtype == types.uint16:
+            bits, sixteen = builder.bitcast(value, code.of(_INT)), code.constant(16)
+            half = builder.add(builder.and_(builder.lshr(bits, sixteen), code.constant(1)), code.constant(0x7FFF))
+            value = builder.trunc(builder.lshr(builder.add(bits, half), sixteen), code.of(ir.IntType(16)))
+        builder.store(value, builder.bitcast(code.pointer(0), value.type.as_pointer()), align=2)
+
+    return _typed(types.void(array, index, vector), vector.lanes, emit)
+
+
+@_sized
+def prefetch(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """Start fetching what `load` would read. An index out of bounds is harmless."""
+
+    def emit(code: _Code) -> None:
+        start = code.builder.bitcast(code.pointer(0), cgutils.voidptr_t)
+        for offset in range(0, code.lanes * array.dtype.bitwidth // 8, _CACHE_LINE):
+            line = code.builder.gep(start, [_INT(offset)])
+            code.call("llvm.prefetch.p0", ir.VoidType(), line, _INT(0), _INT(3), _INT(1))
+
+    return _typed(types.void(array, index, lanes), lanes.literal_value, emit)
+
+
+def _lanewise(emit: Callable[[ir.IRBuilder, Any, Any], Any]) -> Any:
+    @intrinsic
+    def apply(_: Any, first: Any, second: Any) -> Any:
+        vector = first if isinstance(first, Vector) else second
+        return _typed(vector(first, second), vector.lanes, lambda c: emit(c.builder, c.vector(0), c.vector(1)))
+
+    return apply
+
+
+def _define(symbol: Any, instruction: str) -> None:
+    apply = _lanewise(lambda builder, first, second: getattr(builder, instruction)(first, second, flags=["contract"]))
+
+    @overload(symbol, jit_options={"forceinline": True})
+    def on_vectors(first, second):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        if isinstance(first, Vector) or isinstance(second, Vector):
+            return lambda first, second: apply(first, second)
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+maximum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+@intrinsic
+def where_within(_: Any, tested: Any, start: Any, stop: Any, inside: Any, outside: Any) -> Any:
+    """`inside` in lanes where start <= tested < stop, and `outside` elsewhere, even where `inside` is NaN."""
+
+    def emit(code: _Code) -> Any:
+        above = code.builder.fcmp_ordered(">=", code.vector(0), code.vector(1))
+        below = code.builder.fcmp_ordered("<", code.vector(0), code.vector(2))
+        return code.builder.select(code.builder.and_(above, below), code.vector(3), code.vector(4))
+
+    return _typed(tested(tested, start, stop, inside, outside), tested.lanes, emit)
+
+
+@intrinsic
+def exp2(_: Any, vector: Any) -> Any:
+    """2**x for x <= 0, good to a float32's last bit or two. Below 2**-100 it is zero: denormal numbers are slow."""
+
+    def emit(code: _Code) -> Any:
+        builder, x, rounder = code.builder, code.vector(0), code.constant(_ROUNDER)
+        rounded = builder.fadd(x, rounder)
+        fraction = builder.fsub(x, builder.fsub(rounded, rounder))
+        power = reduce(lambda high, term: code.fma(high, fraction, term), map(code.constant, _EXP2_TERMS[::-1]))
+        exponent = builder.shl(builder.bitcast(rounded, code.of(_INT)), code.constant(23))
+        scale = builder.bitcast(builder.add(exponent, code.constant(127 << 23)), x.type)
+        tiny = builder.fcmp_ordered("<", x, code.constant(-100.0))
+        return builder.select(tiny, code.constant(0.0), builder.fmul(power, scale))
+
+    return _typed(vector(vector), vector.lanes, emit)
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    name = f"llvm.vector.reduce.fmax.v{vector.lanes}f32"
+    return _typed(types.float32(vector), vector.lanes, lambda code: code.call(name, _FLOAT, code.vector(0)))
+
+
+@intrinsic
+def summed(_: Any, vector: Any) -> Any:
+    def emit(code: _Code) -> Any:
+        name = f"llvm.vector.reduce.fadd.v{vector.lanes}f32"
+        return code.call(name, _FLOAT, _FLOAT(0), code.vector(0), fastmath=["reassoc"])
+
+    return _typed(types.float32(vector), vector.lanes, emit)
+
+
+@_sized
+def zeros(_: Any, rows: Any, lanes: Any) -> Any:
+    """A block of zeros."""
+    block = types.UniTuple(Vector(lanes.literal_value), rows.literal_value)
+    return _typed(block(rows, lanes), lanes.literal_value, lambda code: code.pack([code.constant(0.0)] * len(block)))
+
+
+@intrinsic
+def add_outer(_: Any, block: Any, matrix: Any, index: Any, vector: Any) -> Any:
+    """The block plus the outer product of `vector` and the column of a float32 matrix that runs down from `index`."""
+
+    def emit(code: _Code) -> Any:
+        column = (code.splat(code.builder.load(code.pointer(1, row))) for row in range(len(block)))
+        return code.pack([code.fma(x, code.vector(3), sums) for x, sums in zip(column, code.block(0), strict=True)])
+
+    return _typed(block(block, matrix, index, vector), vector.lanes, emit)
+
+
+@intrinsic
+def add_products(_: Any, block: Any, matrix: Any, index: Any, vector: Any) -> Any:
+    """The block plus `vector` times, lane by lane, each row of the matrix's block at `index`."""
+
+    def emit(code: _Code) -> Any:
+        return code.pack([code.fma(code.load(1, row), code.vector(3), sums) for row, sums in enumerate(code.block(0))])
+
+    return _typed(block(block, matrix, index, vector), vector.lanes, emit)
+
+
+@intrinsic
+def row_sums(_: Any, block: Any) -> Any:
+    """The vector of each row's sum. The block's sides are powers of two, with no more lanes than rows."""
+
+    def emit(code: _Code) -> Any:
+        rows, lanes = code.block(0), code.lanes
+        evens, odds = list(range(0, 2 * lanes, 2)), list(range(1, 2 * lanes, 2))
+        while len(rows) * lanes > len(block):  # join neighbouring rows, adding neighbouring lanes
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [code.builder.fadd(code.pick(*pair, evens), code.pick(*pair, odds)) for pair in pairs]
+        while len(rows) > 1:
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [code.pick(*pair, list(range(2 * pair[0].type.count))) for pair in pairs]
+        return rows[0]
+
+    return _typed(Vector(len(block))(block), block.dtype.lanes, emit)
+
+
+@intrinsic
+def take_turn(_: Any, counter: Any) -> Any:
+    """Add one to `counter[0]` atomically and give what it held: how threads share out work."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: list[Any]) -> Any:
+        data = context.make_array(counter)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", data, context.get_constant(counter.dtype, 1), "monotonic")
+
+    return counter.dtype(counter), emit
+
+
+@register_jitable
+def scratch(rows: int, columns: int) -> np.ndarray:
+    """An unset float32 matrix that starts on a cache line, so that no vector straddles two."""
+    memory = np.empty(rows * columns + _CACHE_LINE // 4, np.float32)
+    start = -np.intp(memory.ctypes.data) % _CACHE_LINE // 4
+    return memory[start : start + rows * columns].reshape(rows, columns)
