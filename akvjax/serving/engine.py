@@ -1,0 +1,190 @@
+"""`Engine`: continues histories, computing only what its cache lacks."""
+
+import math
+import threading
+from collections import Counter, deque
+from collections.abc import Sequence as Many
+from concurrent.futures import Future
+from typing import overload
+
+import numpy as np
+from jaxtyping import DTypeLike
+
+from akvjax.attention.plan import PAGE, TILE
+from akvjax.cache.history import History
+from akvjax.errors import InputError
+from akvjax.models.checkpoint import Source, load_config
+from akvjax.models.decoder import Decoder
+from akvjax.serving import startup
+from akvjax.serving.request import Completion, Sampling, Token, Usage
+from akvjax.serving.runner import Runner
+from akvjax.serving.scheduler import Limits, Scheduler
+from akvjax.serving.sequence import OnToken, Request, Sequence
+
+_DEFAULTS = Sampling()
+
+
+class Engine:
+    """A model, a pool of cache entries and the loop that serves requests from them. Any thread may call any method.
+
+    `model` is a hub id, a folder, or a model from `load`. With `dtype="float32"`, or a float32 model, the pool is
+    float32; otherwise it is float16. The pool has `max_total_tokens` slots, or takes what the weights leave of
+    `mem_fraction_static` of the memory. A step computes at most `chunked_prefill_size` tokens, for at most
+    `max_running_requests` requests.
+    """
+
+    def __init__(
+        self,
+        model: Decoder | Source,
+        *,
+        dtype: DTypeLike = "auto",
+        load_format: str = "auto",
+        attention_backend: str = "auto",
+        max_total_tokens: int | None = None,
+        mem_fraction_static: float | None = None,
+        max_running_requests: int = 32,
+        chunked_prefill_size: int = 512,
+    ) -> None:
+        for name, value, low, high in (
+            ("max_total_tokens", max_total_tokens, PAGE, 2**31 - 2 * PAGE),
+            ("mem_fraction_static", mem_fraction_static, 0, 1),
+            ("max_running_requests", max_running_requests, 1, 2**12),
+            ("chunked_prefill_size", chunked_prefill_size, 1, 2**16),
+        ):
+            if value is not None and not low <= value <= high:
+                raise InputError(f"{name} is {value}. Give a value from {low} to {high}.")
+        if isinstance(model, Decoder) and (dtype, load_format) != ("auto", "auto"):
+            raise InputError("This model is loaded already. Give dtype and load_format to load(), or give its source.")
+        self.config = model.config if isinstance(model, Decoder) else load_config(model, dtype)
+        self.backend = startup.choose_backend(attention_backend, self.config)
+        """The name of the attention back end in use."""
+        model = startup.prepare_model(model, dtype, load_format, self.backend)
+        pool_dtype = startup.pool_dtype(self.config)
+        self._pages = startup.count_pages(model, pool_dtype, max_total_tokens, mem_fraction_static)
+        tiles = max_running_requests + 4 * -(-chunked_prefill_size // TILE)
+        self._limits = Limits(chunked_prefill_size, max_running_requests, tiles, slices=max(2 * self._pages, 1024))
+        self._runner = Runner(model, self.backend, self._pages, pool_dtype, self._limits)
+        self._scheduler = Scheduler(self._pages, self._limits)
+        self._inbox: deque[Request] = deque()
+        self._stepping, self._wake = threading.Lock(), threading.Event()
+
+    @property
+    def max_total_tokens(self) -> int:
+        """The pool's size in slots."""
+        return self._pages * PAGE
+
+    @property
+    def pinned_tokens(self) -> int:
+        """Slots in pages that running requests need. The rest of the pool is free or can be evicted."""
+        return (self._pages - self._scheduler.cache.pages.unpinned) * PAGE
+
+    @overload
+    def generate(self, histories: History, sampling: Sampling = ...) -> Completion: ...
+    @overload
+    def generate(self, histories: Many[History], sampling: Sampling = ...) -> list[Completion]: ...
+    def generate(self, histories: History | Many[History], sampling: Sampling = _DEFAULTS) -> Completion | list[Completion]:
+        """Continue a history, or several as one batch, and wait for the result."""
+        if isinstance(histories, History):
+            return self.generate([histories], sampling)[0]
+        futures = []
+        try:
+            for history in histories:
+                futures.append(self.submit(history, sampling))
+            for future in futures:
+                while not future.done():
+                    self.step()
+            return [future.result() for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def submit(self, history: History, sampling: Sampling = _DEFAULTS, on_token: OnToken | None = None) -> Future[Completion]:
+        """Queue a request for `step` or `run`, or raise `InputError` if it can never be served.
+
+        Cancelling the future ends the request. `on_token` is called with each token as it is made, in the thread that
+        steps; a true result ends the request there.
+        """
+        if not isinstance(history, History):
+            raise InputError(f"The engine takes a History, not {type(history).__name__}. Use History().append(ids).")
+        request = Request(history, sampling, on_token, self.config, self._pages)
+        self._inbox.append(request)
+        self._wake.set()
+        return request.future
+
+    def step(self) -> bool:
+        """Run one step, if there is work. Gives whether there was.
+
+        If a step fails or is interrupted, every request under way fails with it and the cache starts afresh.
+        """
+        with self._stepping:
+            try:
+                return self._step()
+            except BaseException as error:
+                self._start_afresh(error)
+                raise
+
+    def run(self, stop: threading.Event) -> None:
+        """Step until `stop` is set, sleeping while there is no work."""
+        while not stop.is_set():
+            self._wake.clear()
+            if not self.step():
+                self._wake.wait(0.1)
+
+    def flush(self) -> None:
+        """Forget everything cached that no running request needs."""
+        with self._stepping:
+            self._scheduler.cache.forget_all()
+
+    def check(self) -> None:
+        """Raise `AssertionError` unless every page's account balances."""
+        with self._stepping:
+            cache, running = self._scheduler.cache, self._scheduler.running
+            pages, everything = cache.pages, range(1, self._pages + 1)
+            pins = Counter(page for sequence in running for page in sequence.pages)
+            holds = Counter(page for tip in (*cache.idle.values(), *cache.passed) for page in tip.pages)
+            assert pages.pins[1:] == [pins[page] for page in everything], "pins differ from the requests' own"
+            assert pages.holds[1:] == [holds[page] for page in everything], "holds differ from the tips' own"
+            assert pages.loose.keys() == set(everything) - {*pins, *holds}, "a page is lost, or loose while in use"
+            assert pages.unpinned == self._pages - len(pins), "the count of unpinned pages is off"
+
+    def _step(self) -> bool:
+        scheduler = self._scheduler
+        while self._inbox:
+            scheduler.waiting.append(self._inbox.popleft())
+        for sequence in [sequence for sequence in scheduler.running if sequence.request.future.cancelled()]:
+            scheduler.remove(sequence)
+        step = scheduler.plan_step()
+        if not step.token_ids:
+            return False
+        choices = self._runner.run(step)
+        scheduler.finish_step()
+        if choices is not None:
+            for (sequence, _), *row in zip(step.sampled, choices.ids.tolist(), choices.logprobs.tolist(), strict=False):
+                self._deliver(sequence, *row)
+        return True
+
+    def _deliver(self, sequence: Sequence, ids: list[int], logprobs: list[float]) -> None:
+        request = sequence.request
+        outcome: Completion | Exception
+        try:
+            if not math.isfinite(logprobs[0]):
+                raise FloatingPointError("The model's output is not finite. If float16 overflowed, use dtype float32.")
+            stopped = ids[0] in request.stop_ids
+            if not stopped:
+                top = tuple(zip(ids[1 : 1 + request.sampling.top_logprobs], logprobs[1:], strict=False))
+                request.tokens.append(Token(ids[0], logprobs[0], top))
+                stopped = bool(request.on_token and request.on_token(request.tokens[-1]))
+            if not stopped and len(request.tokens) < request.max_tokens:
+                return
+            usage = Usage(*np.bincount(request.fates, minlength=4).tolist())
+            outcome = Completion(tuple(request.tokens), "stop" if stopped else "length", usage)
+        except Exception as error:
+            outcome = error
+        self._scheduler.remove(sequence)
+        request.settle(outcome)
+
+    def _start_afresh(self, cause: BaseException) -> None:
+        broken, self._scheduler = self._scheduler, Scheduler(self._pages, self._limits)
+        for request in (*broken.waiting, *(sequence.request for sequence in broken.running)):
+            request.settle(RuntimeError(f"The engine's step failed: {cause!r}"))
+        self._runner.recover()

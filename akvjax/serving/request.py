@@ -1,0 +1,84 @@
+"""What goes into the engine, and what comes out."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal, NamedTuple
+
+from akvjax.errors import InputError
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to continue a history. `top_k`, `top_p` and `min_p` each filter the distribution at `temperature`."""
+
+    max_tokens: int | None = None
+    """None allows as many as the model's positions and the pool have room for."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = -1
+    """-1 or 0 keeps every token."""
+    min_p: float = 0.0
+    seed: int | None = None
+    """With a seed, the draws depend on nothing else: not on the batch, nor on what was cached."""
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    top_logprobs: int = 0
+
+    def __post_init__(self) -> None:
+        for name, kind, low, high in (
+            ("max_tokens", Integral, 1, math.inf),
+            ("temperature", Real, 0, 100),
+            ("top_p", Real, 0, 1),
+            ("top_k", Integral, -1, math.inf),
+            ("min_p", Real, 0, 1),
+            ("seed", Integral, -math.inf, math.inf),
+            ("top_logprobs", Integral, 0, MAX_TOP_LOGPROBS),
+        ):
+            value = getattr(self, name)
+            if value is None and name in ("max_tokens", "seed"):
+                continue
+            if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+                noun = "an integer" if kind is Integral else "a number"
+                limits = f" from {low} to {high}" if high < math.inf else f" of at least {low}" * (low > -math.inf)
+                raise InputError(f"{name} is {value!r}. Give {noun}{limits}.", param=name)
+
+
+class Token(NamedTuple):
+    """A generated token. Log-probabilities are the model's own, before temperature and filters."""
+
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest ids with their log-probabilities, as many as `top_logprobs` asked for."""
+
+
+class Usage(NamedTuple):
+    """What became of the prompt's tokens. The four counts are disjoint, and add up to its length."""
+
+    drop_skipped_tokens: int
+    """Dropped, and neither read nor computed."""
+    cached_tokens: int
+    """Read from the cache."""
+    repos_tokens: int
+    """Read from the cache after a repos beyond the matched prefix had moved them."""
+    computed_tokens: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: tuple[Token, ...]
+    """The stop token, if one ended it, is left out."""
+    finish_reason: Literal["stop", "length"]
+    usage: Usage
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [token.logprob for token in self.tokens]

@@ -1,0 +1,97 @@
+"""The device side of the engine: the pool, and the step, compiled ahead of time for a few sizes."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from jax.tree_util import Partial
+from jaxtyping import Array, DTypeLike, Float, Int
+
+from akvjax.attention.backends import backend
+from akvjax.attention.plan import PAGE, Plan, padded
+from akvjax.attention.reference import Pool
+from akvjax.models.decoder import Decoder
+from akvjax.serving.sampler import Choices, Options, sample
+from akvjax.serving.scheduler import Limits, Step
+
+# With the CPU kernels, XLA keeps to the calling thread: its own threads would take cores from theirs.
+_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
+
+
+class Runner:
+    """Runs steps. Nothing compiles after it is built."""
+
+    def __init__(self, model: Decoder, backend_name: str, pages: int, dtype: DTypeLike, limits: Limits) -> None:
+        config = model.config
+        self._limits, self._slices = limits, limits.slices + min(config.max_positions, pages * PAGE)
+        self._pool_shape = jax.ShapeDtypeStruct((2, config.kv_heads, (pages + 1) * PAGE, config.head_dim), dtype)
+        # Flattened once: walking the model's tree would add a millisecond to each step.
+        self._weights, tree = jax.tree.flatten(model)
+        self._pools = [self._empty_pool() for _ in range(config.layers)]
+        attend = _sharded(backend(backend_name))
+
+        def forward(weights: list[Array], pools: list[Pool], tokens: Array, plan: Plan, rows: Array) -> Any:
+            ids, indices = tokens
+            hidden, pools = tree.unflatten(weights)(ids, plan.slots != 0, indices, Partial(attend, plan=plan), pools)
+            return hidden.at[rows].get(mode="fill", fill_value=0), pools
+
+        def choose(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options) -> Choices:
+            return sample(tree.unflatten(weights).logits(hidden[: len(options.draws)]), options)
+
+        hidden = jax.ShapeDtypeStruct((limits.requests, config.hidden_size), jnp.float32)
+        options = _ONE_THREAD if backend_name == "cpu" else None
+        with ThreadPoolExecutor() as threads:
+
+            def start(function: Any, *arguments: Any) -> Any:
+                return threads.submit(function.lower(self._weights, *arguments).compile, options)
+
+            forward, choose = jax.jit(forward, donate_argnames="pools"), jax.jit(choose)
+            forwards = {n: start(forward, self._pools, *self._inputs(Step(), n)) for n in _sizes(limits.tokens)}
+            choosers = {n: start(choose, hidden, Options.of([], n)) for n in _sizes(limits.requests)}
+        self._forwards = {size: compiling.result() for size, compiling in forwards.items()}
+        self._choosers = {size: compiling.result() for size, compiling in choosers.items()}
+
+    def run(self, step: Step) -> Choices | None:
+        """Compute the step's KV, and a token for each of its sampled sequences."""
+        size = next(size for size in self._forwards if size >= len(step.token_ids))
+        hidden, self._pools = self._forwards[size](self._weights, self._pools, *self._inputs(step, size))
+        if not step.sampled:
+            hidden.block_until_ready()  # or the whole prefill would be queued, and could not be cancelled
+            return None
+        size = next(size for size in self._choosers if size >= len(step.sampled))
+        requests = [(s.request.sampling, s.request.seed, len(s.request.tokens)) for s, _ in step.sampled]
+        return jax.device_get(self._choosers[size](self._weights, hidden, Options.of(requests, size)))
+
+    def recover(self) -> None:
+        """Replace any part of the pool that a failed step took with it."""
+        self._pools = [self._empty_pool() if pool.is_deleted() else pool for pool in self._pools]
+
+    def _empty_pool(self) -> Pool:
+        return jnp.zeros(self._pool_shape.shape, self._pool_shape.dtype)
+
+    def _inputs(self, step: Step, size: int) -> tuple[Int[np.ndarray, "2 token"], Plan, Int[np.ndarray, "row"]]:
+        rows = np.full(self._limits.requests, size, np.int32)
+        rows[: len(step.sampled)] = [row for _, row in step.sampled]
+        plan = step.plan.build(size, min(size, self._limits.tiles), self._slices)
+        return np.stack([padded(step.token_ids, size), padded(step.indices, size)]), plan, rows
+
+
+def _sizes(most: int) -> list[int]:
+    """The sizes to compile for. Each takes seconds, and padding is cheap, so they are far apart."""
+    return [*(size for size in (1, 8, 32, 128, 512, 2048) if size < most), most]
+
+
+def _sharded(attend: Callable[..., Any]) -> Callable[..., Any]:
+    """Attention as each device runs it, on its own heads."""
+    mesh, by_head = Mesh(jax.devices()[:1], "tensor"), PartitionSpec(None, "tensor")
+
+    def sharded(query: Array, key: Array, value: Array, pool: Pool, *, plan: Plan, **options: Any) -> Any:
+        specs = {"in_specs": (*[by_head] * 4, PartitionSpec()), "out_specs": (by_head, by_head)}
+        return jax.shard_map(partial(attend, **options), mesh=mesh, check_vma=False, **specs)(query, key, value, pool, plan)
+
+    return sharded

@@ -1,0 +1,81 @@
+"""Choosing tokens on the device. Every option is data, so no option compiles anything."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, UInt32
+
+from akvjax.serving.request import MAX_TOP_LOGPROBS, Sampling
+
+_COLDEST = 1e-6  # lower temperatures are greedy
+
+
+class Options(NamedTuple):
+    """One row for each request, padded with zeros, which are greedy."""
+
+    numbers: Float[Array | np.ndarray, "row 5"]
+    """Temperature, top_p, top_k, min_p and top_logprobs."""
+    draws: UInt32[Array | np.ndarray, "row 3"]
+    """The two halves of the seed, and how many tokens the request has so far."""
+
+    @classmethod
+    def of(cls, requests: list[tuple[Sampling, int, int]], rows: int) -> Self:
+        """From each request's sampling, seed and count of tokens."""
+        numbers, draws = np.zeros((rows, 5), np.float32), np.zeros((rows, 3), np.uint32)
+        for row, (asked, seed, count) in enumerate(requests):
+            numbers[row] = asked.temperature, asked.top_p, min(asked.top_k, 2**31), asked.min_p, asked.top_logprobs
+            draws[row] = *divmod(seed, 2**32), count
+        return cls(numbers, draws)
+
+
+class Choices(NamedTuple):
+    """Column 0 is the chosen token. The rest are the likeliest ones, if any row asked for them."""
+
+    ids: Int[Array, "row choice"]
+    logprobs: Float[Array, "row choice"]
+
+
+def sample(logits: Float[Array, "row vocab"], options: Options) -> Choices:
+    temperature, *_, top_logprobs = options.numbers.T
+    peak = logits.max(-1, keepdims=True)
+    log_total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
+    scores = lax.cond((temperature >= _COLDEST).any(), lambda: _perturbed(logits - peak, options), lambda: logits)
+    shape = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
+    top = lax.cond(top_logprobs.any(), lambda: lax.top_k(logits, shape[1])[1], lambda: jnp.zeros(shape, jnp.int32))
+    ids = jnp.concatenate([lax.argmax(scores, 1, jnp.int32)[:, None], top], axis=1)
+    return Choices(ids, jnp.take_along_axis(logits, ids, axis=1) - peak - log_total)
+
+
+def _perturbed(logits: Float[Array, "row vocab"], options: Options) -> Float[Array, "row vocab"]:
+    """Scores whose argmax is a draw. Unlike a search of cumulative sums, rounding changes it only at a near tie."""
+    temperature, top_p, top_k, min_p, _ = options.numbers.T[..., None]
+    drawn = temperature >= _COLDEST
+    scaled = logits / jnp.where(drawn, temperature, 1)
+    odds = jnp.exp(scaled)  # against the likeliest token
+    limited = (drawn & ((top_p < 1) | (top_k > 0))).any()
+    least = lax.cond(limited, _least_kept, lambda *_: jnp.zeros_like(top_p), odds, top_p, top_k)
+
+    def noise(draw: UInt32[Array, "3"]) -> Float[Array, "vocab"]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(draw[:2], impl="threefry2x32"), draw[2])
+        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
+
+    scores = jnp.where(odds >= jnp.maximum(least, min_p), scaled + jax.vmap(noise)(options.draws), -jnp.inf)
+    return jnp.where(drawn, scores, logits)
+
+
+def _least_kept(odds: Float[Array, "row vocab"], top_p: Array, top_k: Array) -> Float[Array, "row 1"]:
+    """The highest threshold that keeps `top_p` of the mass or `top_k` tokens, found bit by bit with no sort."""
+    mass = jnp.where(top_p < 1, top_p * odds.sum(-1, keepdims=True), jnp.inf)
+    count = jnp.where(top_k > 0, top_k, jnp.inf)
+
+    def try_bit(step: Array, bits: Array) -> Array:
+        raised = bits | (1 << 29) >> step  # positive floats are ordered as their bits are, and 1.0 is below 2**30
+        threshold = raised.view(jnp.float32)
+        kept = odds >= threshold
+        enough = (jnp.where(kept, odds, 0).sum(-1, keepdims=True) >= mass) | (kept.sum(-1, keepdims=True) >= count)
+        return jnp.where(enough & (threshold <= 1), raised, bits)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(30), try_bit, jnp.zeros(top_p.shape, jnp.int32)).view(jnp.float32)

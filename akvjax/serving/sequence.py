@@ -1,0 +1,162 @@
+"""A request inside the engine: what it asked for, and while it runs, its place in the cache."""
+
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+import numpy as np
+
+from akvjax.attention.plan import PAGE, PlanBuilder, extended, slices_seen_by
+from akvjax.cache.history import History, require_within
+from akvjax.cache.timeline import Timeline
+from akvjax.errors import InputError, position_limit_error
+from akvjax.models.config import Config
+from akvjax.serving import trie
+from akvjax.serving.pages import Tickets, pages_of, slots_of
+from akvjax.serving.prefixes import PrefixCache, Tip
+from akvjax.serving.request import Completion, Sampling, Token
+from akvjax.serving.restore import Restore, pages_needed
+
+OnToken = Callable[[Token], bool | None]
+"""Called in the engine's thread with each token as it is made. A true result ends the request there."""
+
+
+class Request:
+    """Refuses what could never be served. That depends on the request alone, never on what is cached."""
+
+    def __init__(self, prompt: History, sampling: Sampling, on_token: OnToken | None, config: Config, pages: int) -> None:
+        if not len(prompt):
+            raise InputError("The history is empty. Append at least one token.")
+        require_within(prompt.tokens, config.vocab_size, "Token id", "the model's vocabulary")
+        self.prompt, self.sampling, self.on_token = prompt, sampling, on_token
+        self.timeline = Timeline(prompt)
+        self.max_tokens = _max_tokens(prompt, self.timeline, sampling.max_tokens, config.max_positions, pages)
+        self.stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else config.eos_token_ids)}
+        self.seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
+        self.future: Future[Completion] = Future()
+        self.tokens: list[Token] = []
+        self.fates = np.zeros(len(prompt), np.int8)
+        self.cold = False
+        """Whether to ignore the cache, because what matches there takes more pages than the pool has."""
+        self.pages_awaited = 0
+
+    def history(self) -> History:
+        return self.prompt.append([token.id for token in self.tokens])
+
+    def settle(self, outcome: Completion | Exception) -> None:
+        with suppress(InvalidStateError):  # it was cancelled meanwhile
+            if isinstance(outcome, Exception):
+                self.future.set_exception(outcome)
+            else:
+                self.future.set_result(outcome)
+
+
+def _max_tokens(prompt: History, timeline: Timeline, asked: int | None, limit: int, pages: int) -> int:
+    if prompt.peak_position > limit:
+        raise position_limit_error(prompt.peak_position, limit)
+    if prompt.next_position + (asked or 1) > limit:
+        remedy = f"The prompt ends at position {prompt.next_position}, so lower max_tokens, or drop entries and repos"
+        raise position_limit_error(prompt.next_position + (asked or 1), limit, remedy)
+    wanted = asked or min(limit - prompt.next_position, pages * PAGE + 1)
+    length = len(prompt) + wanted - 1  # the last token made is never computed
+    needed = pages_needed(np.arange(length), timeline.dropped_at(length), [])
+    room = int(np.append(needed > pages, True).argmax()) * PAGE - len(prompt) + 1
+    if room < (asked or 1):
+        peak = needed.max() if asked else needed[: -(-len(prompt) // PAGE)].max()
+        raise InputError(
+            f"This needs {peak * PAGE} cache slots at its peak, but the pool has {pages * PAGE}. Drop more, lower "
+            "max_tokens, or raise max_total_tokens.",
+            code="context_length_exceeded",
+        )
+    return min(wanted, room)
+
+
+class Sequence:
+    """A running request. It pins the pages that it will read, and is the one writer of those that it takes."""
+
+    def __init__(self, request: Request, cache: PrefixCache, end: trie.Node, tickets: Tickets, restore: Restore) -> None:
+        self.request, self._cache, self._end = request, cache, end
+        room = request.max_tokens - len(request.tokens)
+        self._tokens = request.history().tokens
+        self._tickets = np.append(tickets, np.zeros(room, np.int64))
+        self._dropped_at = request.timeline.dropped_at(len(self._tickets))
+        self._queries = restore.queries
+        self._decoding = len(tickets)  # the index to compute once `_queries` is used up
+        self._slices = np.zeros((0, 4), np.int32)  # what the last token placed reads
+        self._page, self._ticket = 0, 0  # the page being written, and its next slot's ticket
+        self.pages = restore.pages
+        """Each pinned page, with the index of the first token that does not read it."""
+        cache.pages.pin(self.pages)
+        cache.go_through(end)
+
+    @property
+    def prefilling(self) -> bool:
+        return len(self._queries) > 0
+
+    @property
+    def room(self) -> int:
+        """How many more entries there are slots for."""
+        return -self._ticket % PAGE + self._cache.pages.unpinned * PAGE
+
+    def place(self, most: int, plan: PlanBuilder) -> list[int]:
+        """Add the next segment, of `most` tokens at most, to the plan. Gives its token ids."""
+        timeline, start = self.request.timeline, self.next_index
+        if self.prefilling:
+            ahead = self._queries[: min(most, timeline.segment_stop(start) - start)]
+            stop = start + int(np.count_nonzero(ahead - start == np.arange(len(ahead))))
+            self._queries, ids = self._queries[stop - start :], self._tokens[start:stop].tolist()
+            slots = self._take_slots(start, stop)
+            # Published before it is computed: a step writes before it reads, so others in this step can share it.
+            self._publish(self._end, start, stop)
+        else:
+            self._decoding = stop = start + 1
+            ids, slots = [self.request.tokens[-1].id], self._take_slots(start, stop)
+        if start >= len(self._tokens) and timeline.segment_stop(start - 1) > start:
+            self._slices = extended(self._slices, slots[0])
+        else:
+            self._slices = slices_seen_by(timeline, stop - 1, slots_of(self._tickets[:stop]))
+        plan.add(slots, self._slices)
+        return ids
+
+    def release_dropped(self) -> None:
+        """After a step, let go of the pages that no later token reads."""
+        if (index := self.next_index) <= len(self._tokens):
+            writing = self._page if self._ticket % PAGE else 0
+            done = [page for page, until in self.pages.items() if until <= index and page != writing]
+            self._cache.pages.unpin(done)
+            for page in done:
+                del self.pages[page]
+
+    def release(self) -> None:
+        """Stop running, and leave a tip that holds what is active."""
+        cache, prompt = self._cache, self.request.prompt
+        prompt_end = trie.enter(cache.root, prompt)
+        computed = self.request.tokens[: self._decoding - len(prompt)]
+        end = trie.enter(cache.root, prompt.append([token.id for token in computed]))
+        self._publish(end, len(self._tokens), self._decoding)
+        tickets = trie.read(end)
+        active = cache.pages.valid(tickets) & (self._dropped_at[: len(tickets)] > self.next_index)
+        trie.leave(prompt_end)
+        trie.leave(self._end)
+        cache.keep(prompt_end, Tip(end, np.unique(pages_of(tickets[active])).tolist()))
+        cache.pages.unpin(self.pages)
+
+    @property
+    def next_index(self) -> int:
+        return int(self._queries[0]) if self.prefilling else self._decoding
+
+    def _take_slots(self, start: int, stop: int) -> list[int]:
+        index = start
+        while index < stop:
+            if not self._ticket % PAGE:
+                self._page, self._ticket = self._cache.take_page()
+            end = min(stop, index + PAGE - self._ticket % PAGE)
+            self._tickets[index:end] = range(self._ticket, self._ticket + end - index)
+            self.pages[self._page] = max(self.pages.get(self._page, 0), *self._dropped_at[index:end].tolist())
+            self._ticket, index = self._ticket + end - index, end
+        return slots_of(self._tickets[start:stop]).tolist()
+
+    def _publish(self, end: trie.Node, start: int, stop: int) -> None:
+        """Fill the trie's holes. A cold start replaces the rest too, since its entries take fewer pages."""
+        trie.write(end, start, self._tickets[start:stop], None if self.request.cold else self._cache.pages.valid)
