@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import huggingface_hub
 import jax
 import jax.numpy as jnp
+from huggingface_hub.utils import disable_progress_bars
 from jaxtyping import Array, DTypeLike
 from safetensors import SafetensorError, safe_open
 
@@ -54,13 +56,14 @@ def load_config(source: Source, dtype: DTypeLike = "auto") -> Config:
     return replace(config, dtype=name)
 
 
-def fetch(source: Source, *patterns: str) -> Path:
+def fetch(source: Source, *patterns: str, progress: bool = False) -> Path:
     """The model's folder, after downloading the files that match `patterns` if it is on the hub."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
     try:
-        return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=list(patterns)))
+        with nullcontext() if progress else disable_progress_bars():
+            return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=list(patterns)))
     except (OSError, ValueError) as error:
         raise InputError(
             f"The model {str(source)!r} is not a folder, and could not be fetched from the Hugging Face hub. Check "
@@ -76,7 +79,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _stored_weights(source: Source) -> Read:
-    folder = fetch(source, "model*.safetensors", "model.safetensors.index.json")
+    folder = fetch(source, "model*.safetensors", "model.safetensors.index.json", progress=True)
     paths = sorted(folder.glob("model.safetensors"))
     if not paths and (index := folder / "model.safetensors.index.json").exists():
         paths = [folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]

@@ -1,5 +1,6 @@
 """`Engine`: continues histories, computing only what its cache lacks."""
 
+import logging
 import math
 import threading
 from collections import Counter, deque
@@ -20,6 +21,8 @@ from akvjax.serving.request import Completion, Sampling, Token, Usage
 from akvjax.serving.runner import Runner
 from akvjax.serving.scheduler import Limits, Scheduler
 from akvjax.serving.sequence import OnToken, Request, Sequence
+
+logger = logging.getLogger(__name__)
 
 _DEFAULTS = Sampling()
 
@@ -124,11 +127,14 @@ class Engine:
                 raise
 
     def run(self, stop: threading.Event) -> None:
-        """Step until `stop` is set, sleeping while there is no work."""
+        """Step until `stop` is set, sleeping while there is no work. A failed step is logged."""
         while not stop.is_set():
             self._wake.clear()
-            if not self.step():
-                self._wake.wait(0.1)
+            try:
+                if not self.step():
+                    self._wake.wait(0.1)
+            except Exception:
+                logger.exception("A step failed, and its requests with it")
 
     def flush(self) -> None:
         """Forget everything cached that no running request needs."""

@@ -1,0 +1,5 @@
+"""`python -m akvjax` is the `akvjax` command."""
+
+from akvjax.cli import app
+
+app(prog_name="akvjax")

@@ -1,0 +1,60 @@
+"""The `akvjax` command."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from akvjax.errors import InputError
+
+app = typer.Typer(
+    help="Cache engineering for agents: drop and reposition KV entries instead of prefilling again.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    model: Annotated[str, Argument(help="A Hugging Face hub id, or a folder of safetensors.")],
+    host: Annotated[str, Option(help="The address to listen on. The server has no authentication.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes any free port.")] = 30000,
+    dtype: Annotated[str, Option(help="Of the weights: auto, bfloat16, float16 or float32.")] = "auto",
+    max_total_tokens: Annotated[int | None, Option(help="The size of the KV pool.")] = None,
+    mem_fraction_static: Annotated[float | None, Option(help="The share of memory for weights and pool.")] = None,
+    max_running_requests: Annotated[int, Option(help="The most requests in a step.")] = 32,
+    chunked_prefill_size: Annotated[int, Option(help="The most tokens in a step.")] = 512,
+    attention_backend: Annotated[str, Option(help="auto, cpu, hopper or reference.")] = "auto",
+    load_format: Annotated[str, Option(help="auto, safetensors, or dummy for random weights.")] = "auto",
+    tokenizer_path: Annotated[str | None, Option(help="Take the tokenizer and chat template from here.")] = None,
+    served_model_name: Annotated[str | None, Option(help="The name in responses and /v1/models.")] = None,
+) -> None:
+    """Serve a model over OpenAI's chat API, with cache operations."""
+    from akvjax.serving import server
+
+    with _plain_errors():
+        server.serve(**context.params)
+
+
+@app.command()
+def demo(
+    model: Annotated[str, Argument(help="A model with a ChatML template.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+) -> None:
+    """Play one agent conversation with full context, trimmed text and rolling drop, and compare them."""
+    from akvjax.demo import run_demo
+
+    with _plain_errors():
+        run_demo(model)
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None

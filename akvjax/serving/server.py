@@ -1,0 +1,60 @@
+"""`serve`: the engine behind an OpenAI-compatible HTTP server."""
+
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+
+from akvjax.chat.template import ChatTemplate
+from akvjax.errors import InputError
+from akvjax.models.checkpoint import Source, load_config
+from akvjax.serving.app import make_app
+from akvjax.serving.engine import Engine
+from akvjax.serving.exchange import Service
+
+
+def serve(
+    model: Source,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 30000,
+    tokenizer_path: Source | None = None,
+    served_model_name: str | None = None,
+    **engine_options: Any,
+) -> None:
+    """Serve a hub id or a folder until interrupted. Other options are `Engine`'s. Port 0 takes any free port."""
+    app = make_app()
+    with suppress(KeyboardInterrupt), listening(app, host, port) as url:
+        # The quick checks come first, so that a mistake does not wait for the weights.
+        load_config(model, engine_options.get("dtype", "auto"))
+        template = ChatTemplate(tokenizer_path or model)
+        print(f"Loading {model} and compiling", file=sys.stderr)
+        engine = Engine(model, **engine_options)
+        app.state.service = Service(served_model_name or str(model), engine, template)
+        print(f"Ready at {url}/v1: {engine.backend} back end, {engine.max_total_tokens:,} cache slots", file=sys.stderr)
+        engine.run(threading.Event())
+
+
+@contextmanager
+def listening(app: FastAPI, host: str, port: int) -> Iterator[str]:
+    """Serve `app` from a thread of its own, and give its URL."""
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on {host} port {port}: {error}. Choose another port or host.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # or small writes wait 40 ms for an ack
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1))
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    thread.start()
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join()
+        listener.close()
