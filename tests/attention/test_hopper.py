@@ -115,14 +115,13 @@ def assert_right(case, blocks=6):
     np.testing.assert_allclose(output, case.expected, atol=4 * float(jnp.finfo(case.pool.dtype).eps), rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("group", "dtype"),
-    [(7, jnp.bfloat16), *(pytest.param(group, np.float16, marks=pytest.mark.slow) for group in (1, 8, 16, 71))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("group", "dtype"), [(7, jnp.bfloat16), *((group, np.float16) for group in (1, 8, 16, 71))])
 def test_any_group_size(group, dtype):
     assert_right(make_case([(edited(7, 90), 1), (plain(150), 70)], heads=group, kv_heads=1, dtype=dtype))
 
 
+@pytest.mark.slow
 def test_pieces_merge_with_sinks_and_a_window():
     batch = [(edited(8, 1500), 1), (plain(900), 30)]
     case = make_case(batch, heads=5, kv_heads=1, window=600, sinks=True)
@@ -131,22 +130,25 @@ def test_pieces_merge_with_sinks_and_a_window():
     assert_right(case, blocks=8)
 
 
+@pytest.mark.slow
 def test_a_piece_that_a_query_cannot_see_has_no_weight():
     case = make_case([(plain(40), 40)], heads=1, kv_heads=1)
     builder, slots = PlanBuilder(), case.plan.slots[:40]
     # With one key in each slice, the early queries come before all of the second piece.
     builder.add(slots.tolist(), np.array([[slot, 1, position, 0] for position, slot in enumerate(slots)], np.int32))
     case.plan = builder.build(43, 2, 64)
-    assert make_schedule(case.plan, 1, 1, None, blocks=6).work.count == 2
+    assert make_schedule(case.plan, 1, 1, None, blocks=6).work.job_count == 2
     assert_right(case)
 
 
+@pytest.mark.slow
 def test_a_plan_of_nothing_but_padding_gives_zeros():
     case = make_case([(plain(1), 1)])
     case.plan, case.expected = jax.tree.map(np.zeros_like, case.plan), np.zeros_like(case.expected)
     assert_right(case)
 
 
+@pytest.mark.slow
 def test_the_interpreter_notices_a_missing_fence():
     if default_backend(jax.devices()[0]) == "hopper":
         pytest.skip("The kernel is not interpreted on an H100.")
@@ -173,7 +175,10 @@ def plan_of(segments, tokens, tiles=200, slices=40_960):
     return builder.build(tokens, tiles, slices)
 
 
-@pytest.mark.parametrize(("kv_heads", "group", "window"), [(8, 4, None), (1, 7, 4096), (2, 16, None)])
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "window"),
+    [(1, 7, 4096), *(pytest.param(*heads, None, marks=pytest.mark.slow) for heads in ((8, 4), (2, 16)))],
+)
 def test_jobs_cover_each_row_and_slice_once_within_their_bounds(kv_heads, group, window):
     random = np.random.default_rng(0)
     schedule_of = jax.jit(make_schedule, static_argnums=(1, 2, 3, 4))
@@ -181,7 +186,7 @@ def test_jobs_cover_each_row_and_slice_once_within_their_bounds(kv_heads, group,
         counts = random.choice([1, 1, 1, 3, 40, 100], random.integers(1, 12))
         plan = plan_of([(count, int(2 ** random.uniform(3, 11))) for count in counts], 1100)
         schedule = jax.device_get(schedule_of(plan, kv_heads, group, window, MULTIPROCESSORS))
-        (count,), spans, slabs = schedule.work.count, {}, []
+        (count,), spans, slabs = schedule.work.job_count, {}, []
         assert count <= len(schedule.work.jobs.rows)
         for first_row, rows, _, first, stop, first_slab in np.stack(schedule.work.jobs, 1)[:count].tolist():
             spans.setdefault((first_row, rows), []).extend(range(first, stop))
@@ -195,11 +200,12 @@ def test_jobs_cover_each_row_and_slice_once_within_their_bounds(kv_heads, group,
         assert not spans
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("requests", "kv_heads"), [(1, 8), (4, 8), (1, 1)])
 def test_a_few_long_decodes_fill_the_chip(requests, kv_heads):
     plan = plan_of([(1, 4096)] * requests, tokens=8)
     work = jax.jit(make_schedule, static_argnums=(1, 2, 3, 4))(plan, kv_heads, 4, None, MULTIPROCESSORS).work
-    laps = -(-int(work.count[0]) * kv_heads // MULTIPROCESSORS)
+    laps = -(-int(work.job_count[0]) * kv_heads // MULTIPROCESSORS)
     longest = int(work.jobs.stop_slice[0] - work.jobs.first_slice[0])
     assert laps * longest < 1.1 * requests * kv_heads * 4096 / MULTIPROCESSORS
 

@@ -174,7 +174,7 @@ class _Block:
 
     def _each_job(self, do: Callable[[Jobs, Array, Array], Array]) -> Array:
         """Thread the count of steps through this block's jobs."""
-        block, count = lax.axis_index("block"), self.work.count[0] * self.kv_heads
+        block, count = lax.axis_index("block"), self.work.job_count[0] * self.kv_heads
 
         def dealt(lap: Array) -> Array:
             # Jobs come longest first, so dealing them back and forth evens out the blocks' totals.

@@ -47,7 +47,7 @@ class Jobs(NamedTuple):
 class Work(NamedTuple):
     """What the kernel reads of a schedule."""
 
-    count: Int[Array, "1"]
+    job_count: Int[Array, "1"]
     jobs: Jobs
     slices: Int[Array, "slice 4"]
     run_stops: Int[Array, "slice"]
