@@ -38,9 +38,16 @@ class Outcome(NamedTuple):
 def conversation() -> Iterator[list[Message]]:
     """The messages so far, each time the agent is to speak."""
     task = "Find the missing ship Aurora. Read each port's log with the read_log tool."
-    messages: list[Message] = [{"role": "system", "content": "You are a shipping agent."}, {"role": "user", "content": task}]
+    messages: list[Message] = [
+        {"role": "system", "content": "You are a shipping agent."},
+        {"role": "user", "content": task},
+    ]
     for port in _PORTS:
-        call = {"id": port, "type": "function", "function": {"name": "read_log", "arguments": json.dumps({"port": port})}}
+        call = {
+            "id": port,
+            "type": "function",
+            "function": {"name": "read_log", "arguments": json.dumps({"port": port})},
+        }
         result = {"role": "tool", "tool_call_id": port, "content": _read_log(port)}
         messages = [*messages, {"role": "assistant", "content": None, "tool_calls": [call]}, result]
         yield messages

@@ -10,7 +10,9 @@ class InputError(ValueError):
         self.code = code
 
 
-def position_limit_error(needed: int, limit: int, remedy: str = "Drop entries and repos before that point") -> InputError:
+def position_limit_error(
+    needed: int, limit: int, remedy: str = "Drop entries and repos before that point"
+) -> InputError:
     """The refusal of input that needs more RoPE positions than the model has."""
     message = f"This needs {needed} positions, but the model's limit is {limit}. {remedy}."
     return InputError(message, code="context_length_exceeded")

@@ -48,8 +48,12 @@ _Entry = tuple[int, list[int], bool]
 def _from_cache(value: Any, count: int) -> Iterator[_Entry]:
     for number, entry in enumerate(_shaped(value, list, "cache", _EXAMPLE)):
         where = f"cache[{number}]"
-        if unknown := [key for key in _shaped(entry, dict, where, _EXAMPLE[1:-1]) if key not in MessageOperation.__annotations__]:
-            raise InputError(f"{where} has the unknown key {unknown[0]!r}. Use after, drop and reposition.", param=where)
+        if unknown := [
+            key for key in _shaped(entry, dict, where, _EXAMPLE[1:-1]) if key not in MessageOperation.__annotations__
+        ]:
+            raise InputError(
+                f"{where} has the unknown key {unknown[0]!r}. Use after, drop and reposition.", param=where
+            )
         after = _index((entry or {}).get("after"), f"{where}.after")
         reposition = _shaped(entry.get("reposition"), bool, f"{where}.reposition", "true")
         if reposition:

@@ -77,7 +77,11 @@ def _kernel(dtype: np.dtype) -> ffi.Kernel:
 
     def worker(frame: int, phase: int, thread: int, threads: int) -> None:
         assert sources
-        x, panels, out = argument(frame, 0, np.float32, 2), argument(frame, 1, dtype, 3), result(frame, 0, np.float32, 2)
+        x, panels, out = (
+            argument(frame, 0, np.float32, 2),
+            argument(frame, 1, dtype, 3),
+            result(frame, 0, np.float32, 2),
+        )
         rows = _real_rows(x)
         for panel in range(len(panels) * thread // threads, len(panels) * (thread + 1) // threads):
             columns = out[:, panel * LANES :]

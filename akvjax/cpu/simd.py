@@ -101,7 +101,9 @@ class _Code:
 
     def call(self, name: str, result: ir.Type, *values: Any, **options: Any) -> Any:
         signature = ir.FunctionType(result, [value.type for value in values])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), values, **options)
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, signature, name), values, **options
+        )
 
     def fma(self, first: Any, second: Any, addend: Any) -> Any:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", first.type, first, second, addend)

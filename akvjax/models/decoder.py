@@ -88,7 +88,9 @@ class Layer(nnx.Module):
         query, key, value = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
-        mixed, state = attend(rotate(query, turn), rotate(key, turn), value, state, rope=config.rope, window=self.window)
+        mixed, state = attend(
+            rotate(query, turn), rotate(key, turn), value, state, rope=config.rope, window=self.window
+        )
         x += self.output(mixed.reshape(len(x), -1))
         gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
         return x + self.down(jax.nn.silu(gate) * up), state

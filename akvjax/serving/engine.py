@@ -85,7 +85,9 @@ class Engine:
     def generate(self, histories: History, sampling: Sampling = ...) -> Completion: ...
     @overload
     def generate(self, histories: Many[History], sampling: Sampling = ...) -> list[Completion]: ...
-    def generate(self, histories: History | Many[History], sampling: Sampling = _DEFAULTS) -> Completion | list[Completion]:
+    def generate(
+        self, histories: History | Many[History], sampling: Sampling = _DEFAULTS
+    ) -> Completion | list[Completion]:
         """Continue a history, or several as one batch, and wait for the result."""
         if isinstance(histories, History):
             return self.generate([histories], sampling)[0]
@@ -101,7 +103,9 @@ class Engine:
             for future in futures:
                 future.cancel()
 
-    def submit(self, history: History, sampling: Sampling = _DEFAULTS, on_token: OnToken | None = None) -> Future[Completion]:
+    def submit(
+        self, history: History, sampling: Sampling = _DEFAULTS, on_token: OnToken | None = None
+    ) -> Future[Completion]:
         """Queue a request for `step` or `run`, or raise `InputError` if it can never be served.
 
         Cancelling the future ends the request. `on_token` is called with each token as it is made, in the thread that

@@ -92,6 +92,8 @@ def _sharded(attend: Callable[..., Any]) -> Callable[..., Any]:
 
     def sharded(query: Array, key: Array, value: Array, pool: Pool, *, plan: Plan, **options: Any) -> Any:
         specs = {"in_specs": (*[by_head] * 4, PartitionSpec()), "out_specs": (by_head, by_head)}
-        return jax.shard_map(partial(attend, **options), mesh=mesh, check_vma=False, **specs)(query, key, value, pool, plan)
+        return jax.shard_map(partial(attend, **options), mesh=mesh, check_vma=False, **specs)(
+            query, key, value, pool, plan
+        )
 
     return sharded

@@ -25,7 +25,9 @@ OnToken = Callable[[Token], bool | None]
 class Request:
     """Refuses what could never be served. That depends on the request alone, never on what is cached."""
 
-    def __init__(self, prompt: History, sampling: Sampling, on_token: OnToken | None, config: Config, pages: int) -> None:
+    def __init__(
+        self, prompt: History, sampling: Sampling, on_token: OnToken | None, config: Config, pages: int
+    ) -> None:
         if not len(prompt):
             raise InputError("The history is empty. Append at least one token.")
         require_within(prompt.tokens, config.vocab_size, "Token id", "the model's vocabulary")
@@ -75,7 +77,9 @@ def _max_tokens(prompt: History, timeline: Timeline, asked: int | None, limit: i
 class Sequence:
     """A running request. It pins the pages that it will read, and is the one writer of those that it takes."""
 
-    def __init__(self, request: Request, cache: PrefixCache, end: trie.Node, tickets: Tickets, restore: Restore) -> None:
+    def __init__(
+        self, request: Request, cache: PrefixCache, end: trie.Node, tickets: Tickets, restore: Restore
+    ) -> None:
         self.request, self._cache, self._end = request, cache, end
         room = request.max_tokens - len(request.tokens)
         self._tokens = request.history().tokens

@@ -124,7 +124,9 @@ def do_narrow(batch: Batch, job: Job, work: Scratch, results: np.ndarray) -> Non
                 sums = add_products(sums, keys, (page, column), load(work.queries, (row, column), REGISTER))
             reach = origin + np.intp(work.row_offsets[row]) - slices[index, POSITION] + 1
             start, stop = skipped + max(reach - batch.window, 0), skipped + min(reach, slices[index, LENGTH])
-            store(scores, (row, index * PAGE), where_within(load(_STEPS, (0,), PAGE), start, stop, row_sums(sums), HIDDEN))
+            store(
+                scores, (row, index * PAGE), where_within(load(_STEPS, (0,), PAGE), start, stop, row_sums(sums), HIDDEN)
+            )
     for row in range(job.rows):
         peaks, totals = load(scores, (row, 0), PAGE), zeros(1, PAGE)[0]
         for index in range(1, len(slices)):
@@ -185,7 +187,12 @@ def do_wide(batch: Batch, job: Job, work: Scratch, results: np.ndarray) -> None:
 @inner
 def _gather(batch: Batch, job: Job, work: Scratch, index: int, origin: int) -> tuple[int, int]:
     """Fill the scratch block from slice `index` on. Gives the first slice left out, and the number of keys."""
-    count, slices, keys, values = 0, batch.slices[: job.stop_slice], batch.pool[0, job.kv_head], batch.pool[1, job.kv_head]
+    count, slices, keys, values = (
+        0,
+        batch.slices[: job.stop_slice],
+        batch.pool[0, job.kv_head],
+        batch.pool[1, job.kv_head],
+    )
     while index < len(slices) and count + slices[index, LENGTH] <= _BLOCK:
         _prefetch_slice(keys, slices, index + _AHEAD)
         _prefetch_slice(values, slices, index + _AHEAD)

@@ -1,0 +1,31 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from akvjax import ChatTemplate
+from akvjax.chat.reply import Reply
+
+PIECES = st.lists(st.sampled_from([" the", " quick", "t", "he", " ", "海", "🦊"]), max_size=12).map("".join)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return ChatTemplate(folder).tokenizer
+
+
+@given(text=PIECES, stop=PIECES, cut=st.integers(1, 5))
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+def test_the_pieces_join_to_the_text_before_the_stop(tokenizer, text, stop, cut):
+    stop = stop[1 : 1 + cut]
+    reply, pieces = Reply(tokenizer, [stop]), []
+    for token in tokenizer.encode(text).ids:
+        pieces.append(reply.push(token))
+        if reply.stopped:
+            break
+    assert "".join([*pieces, reply.finish()]) == (text.partition(stop)[0] if stop else text)
+    assert reply.stopped == bool(stop and stop in text)
+
+
+def test_a_character_cut_short_by_the_token_limit_is_not_lost(tokenizer):
+    reply = Reply(tokenizer)
+    assert "".join(map(reply.push, tokenizer.encode("a🦊").ids[:-1])) + reply.finish() == "a\ufffd"

@@ -1,0 +1,51 @@
+from contextlib import contextmanager
+
+import jax
+import pytest
+
+import akvjax as akv
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.write_tokenizer(tiny.write_config(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture(scope="session")
+def model(folder):
+    return akv.load(folder, "float32", load_format="dummy")
+
+
+@pytest.fixture(scope="session")
+def roomy_engine(model):
+    return akv.Engine(model, max_total_tokens=4096, max_running_requests=8, chunked_prefill_size=128)
+
+
+@pytest.fixture
+def engine(roomy_engine):
+    """An engine with an empty cache, which the test must leave with no page pinned or lost."""
+    roomy_engine.flush()
+    yield roomy_engine
+    roomy_engine.check()
+    assert roomy_engine.pinned_tokens == 0
+
+
+@pytest.fixture
+def compilations():
+    """A context that lists what XLA compiles within it."""
+
+    @contextmanager
+    def record():
+        def note(event, _, **details):
+            if event == "/jax/core/compile/backend_compile_duration":
+                seen.append(details)
+
+        seen = []
+        jax.monitoring.register_event_duration_secs_listener(note)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(note)
+
+    return record

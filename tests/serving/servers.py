@@ -1,0 +1,43 @@
+"""Real servers on loopback."""
+
+import re
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+from akvjax.serving.app import make_app
+from akvjax.serving.exchange import Service
+from akvjax.serving.server import listening
+
+
+@contextmanager
+def in_thread(engine, template):
+    app, stop = make_app(), threading.Event()
+    app.state.service = Service("tiny", engine, template)
+    loop = threading.Thread(target=engine.run, args=(stop,))
+    loop.start()
+    try:
+        with listening(app, "127.0.0.1", 0) as url:
+            yield url
+    finally:
+        stop.set()
+        loop.join()
+
+
+@contextmanager
+def in_process(*arguments):
+    """`akvjax serve` with these arguments. Gives its URL and its process."""
+    command, said = [sys.executable, "-m", "akvjax", "serve", "--port", "0", *map(str, arguments)], []
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for line in process.stderr:
+                said.append(line)
+                if ready := re.search(r"Ready at (\S+)/v1", line):
+                    threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
+                    yield ready[1], process
+                    return
+            raise AssertionError("".join(said))
+        finally:
+            process.terminate()
+            process.wait()

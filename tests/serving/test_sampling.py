@@ -1,0 +1,69 @@
+import jax
+import numpy as np
+import pytest
+
+import akvjax as akv
+from akvjax import History, Sampling
+from akvjax.serving.sampler import Options, sample
+
+CHANCES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
+DRAWS = 4000
+PROMPT = History().append(range(5, 25))
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, CHANCES),
+        ({"temperature": 0.5}, CHANCES**2),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1e-30}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, [0, 0.4, 0, 0.25, 0]),
+        ({"top_k": 10**12}, CHANCES),
+        ({"top_p": 0.7}, [0, 0.4, 0, 0.25, 0.2]),
+        ({"top_p": 0}, [0, 1, 0, 0, 0]),
+        ({"top_p": 0.9, "top_k": 3}, [0, 0.4, 0, 0.25, 0.2]),
+        ({"min_p": 0.2}, [0, 0.4, 0.1, 0.25, 0.2]),
+    ],
+)
+def test_draws_follow_the_filtered_distribution(options, weights):
+    rows = Options.of([(Sampling(**options), row % 7, row // 7) for row in range(DRAWS)], DRAWS)
+    ids, logprobs = jax.jit(sample)(np.tile(np.log(CHANCES) + 3, (DRAWS, 1)), rows)
+    shares, expected = np.bincount(ids[:, 0], minlength=5) / DRAWS, np.divide(weights, np.sum(weights))
+    np.testing.assert_allclose(shares, expected, atol=0.03)  # four standard deviations
+    assert not shares[expected == 0].any()
+    np.testing.assert_allclose(logprobs[:, 0], np.log(CHANCES)[ids[:, 0]], atol=1e-5)
+
+
+def test_a_seed_fixes_the_draws_whatever_the_batch_or_the_cache(engine):
+    seeded = Sampling(max_tokens=20, seed=3, ignore_eos=True)
+    alone = engine.generate(PROMPT, seeded).token_ids
+    for other in ({"top_p": 0.3}, {"temperature": 0}):
+        engine.submit(History().append([9] * 70), Sampling(max_tokens=7, **other))
+    assert engine.generate(PROMPT, seeded).token_ids == alone
+    others = [engine.generate(PROMPT, Sampling(max_tokens=20, seed=seed, ignore_eos=True)) for seed in (4, None, None)]
+    assert len({tuple(alone), *(tuple(other.token_ids) for other in others)}) == 4
+
+
+def test_top_logprobs_are_the_models_own(model, engine):
+    (token,) = engine.generate(PROMPT, Sampling(max_tokens=1, temperature=2, top_logprobs=3, ignore_eos=True)).tokens
+    expected = np.asarray(jax.nn.log_softmax(akv.replay(model, PROMPT)[1][-1]))
+    np.testing.assert_allclose(token.top, [(id, expected[id]) for id in np.argsort(-expected)[:3]], atol=1e-4)
+    assert token.logprob == pytest.approx(expected[token.id], abs=1e-4)
+
+
+def test_the_end_of_sequence_token_stops_unless_ignored(engine):
+    endless = engine.generate(PROMPT, Sampling(max_tokens=900, seed=0, temperature=5, ignore_eos=True))
+    stopped = engine.generate(PROMPT, Sampling(max_tokens=900, seed=0, temperature=5))
+    assert (endless.finish_reason, stopped.finish_reason) == ("length", "stop")
+    assert stopped.token_ids == endless.token_ids[: endless.token_ids.index(1)]
+    first = Sampling(seed=0, temperature=5, stop_token_ids=(endless.token_ids[0],))
+    assert engine.generate(PROMPT, first).tokens == ()
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_tokens": 0}, {"max_tokens": 2.5}, {"temperature": float("nan")}, {"top_p": 2}, {"seed": "x"}]
+)
+def test_bad_options_are_named(options):
+    with pytest.raises(akv.InputError, match=next(iter(options))):
+        Sampling(**options)
