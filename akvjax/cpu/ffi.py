@@ -17,10 +17,10 @@ import numpy as np
 from jaxtyping import Array, DTypeLike
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from akvjax.cpu import simd
+from akvjax.cpu import simd, team
+from akvjax.cpu.team import words
 
 _EXTENSION, _ARGUMENTS, _RESULTS = 1, 9, 14  # in XLA_FFI_CallFrame
 _DATA, _DIMS = 3, 5  # in XLA_FFI_Buffer
@@ -31,16 +31,14 @@ _API_VERSION = 0 | 3 << 32  # major 0 and minor 3, as two int32s
 _WORD = ir.IntType(64)
 _compile = partial(numba.cfunc, cache=True, error_model="numpy")
 
-Worker = Callable[[int, int, int, int], None]
-"""`worker(frame, phase, thread, threads)`. Every thread runs it for each phase, and finishes a phase before the next."""
-
 
 class Kernel:
-    """A worker, compiled or read from the disk cache. XLA holds a bare pointer to it, so it must be kept for good."""
+    """A worker for `team.run`, compiled or read from the disk cache. XLA holds a bare pointer: keep it for good."""
 
-    def __init__(self, worker: Worker, phases: int = 1) -> None:
+    def __init__(self, worker: Callable[[int, int, int, int], None], phases: int = 1) -> None:
         self._compiled = _compile(types.void(*[types.intp] * 4))(worker)
-        self._header = np.array([self._compiled.address, phases, numba.get_num_threads()], np.int64).view(np.int32)
+        header = team.start()[0].ctypes.data, self._compiled.address, phases, team.THREADS
+        self._header = np.array(header, np.int64).view(np.int32)
 
     def __call__(self, shapes: Any, *arguments: Array, aliases: dict[int, int] | None = None) -> Any:
         """Run it under `jit`, for results of these shapes. `aliases` maps arguments to results written in place."""
@@ -65,11 +63,6 @@ def storage(dtype: DTypeLike) -> np.dtype:
     return simd.STORAGE[name]
 
 
-def _word(builder: ir.IRBuilder, address: Any, index: Any) -> Any:
-    index = _WORD(index) if isinstance(index, int) else index
-    return builder.gep(builder.inttoptr(address, _WORD.as_pointer()), [index])
-
-
 def _buffer(table: int, skipped: int) -> Any:
     @intrinsic(prefer_literal=True)
     def buffer(_: Any, frame: Any, index: Any, dtype: Any, rank: Any) -> Any:
@@ -78,7 +71,7 @@ def _buffer(table: int, skipped: int) -> Any:
 
         def emit(context: Any, builder: ir.IRBuilder, _: Any, values: list[Any]) -> Any:
             def read(address: Any, offset: int) -> Any:
-                return builder.load(_word(builder, address, offset))
+                return builder.load(builder.gep(builder.inttoptr(address, _WORD.as_pointer()), [_WORD(offset)]))
 
             buffer = read(read(values[0], table), index.literal_value + skipped)
             shape = [read(read(buffer, _DIMS), axis) for axis in range(kind.ndim)]
@@ -98,38 +91,24 @@ def _buffer(table: int, skipped: int) -> Any:
 argument, result, _header = _buffer(_ARGUMENTS, 1), _buffer(_RESULTS, 0), _buffer(_ARGUMENTS, 0)
 
 
-@intrinsic
-def _pointer(_: Any, address: Any) -> Any:
-    return types.CPointer(types.intp)(address), lambda _, builder, __, values: _word(builder, values[0], 0)
-
-
-@intrinsic
-def _call(_: Any, worker: Any, frame: Any, phase: Any, thread: Any, threads: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, _: Any, values: list[Any]) -> None:
-        builder.call(builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [_WORD] * 4).as_pointer()), values[1:])
-
-    return types.void(*[types.intp] * 5), emit
-
-
-def _handle(frame: int) -> int:
-    """The one custom call. Workers are reached by address, which spares Numba from compiling each again within it."""
-    extension = _pointer(frame)[_EXTENSION]
-    while extension and _pointer(extension)[_KIND] & 0xFFFFFFFF != 1:
-        extension = _pointer(extension)[_NEXT]
-    if extension:  # XLA is only asking about the handler
-        metadata = _pointer(_pointer(extension)[_METADATA])
-        metadata[_VERSION], metadata[_TRAITS] = _API_VERSION, 0
-        return 0
-    header = _header(frame, 0, np.int64, 1)
-    worker, phases, threads = header[0], header[1], header[2]
-    for phase in range(phases):
-        for thread in numba.prange(threads):
-            _call(worker, frame, phase, thread, threads)
-    return 0
-
-
 @cache
 def _register() -> tuple[str, Any]:
-    handler = _compile(types.intp(types.intp), parallel=True)(_handle)
+    """The one custom call. Workers are reached by address, which spares Numba from compiling each again within it."""
+    sources = fingerprint()
+
+    def handle(frame: int) -> int:
+        assert sources
+        extension = words(frame)[_EXTENSION]
+        while extension and words(extension)[_KIND] & 0xFFFFFFFF != 1:
+            extension = words(extension)[_NEXT]
+        if extension:  # XLA is only asking about the handler
+            metadata = words(words(extension)[_METADATA])
+            metadata[_VERSION], metadata[_TRAITS] = _API_VERSION, 0
+        else:
+            header = _header(frame, 0, np.int64, 1)
+            team.run(header[0], header[1], frame, header[2], header[3])
+        return 0
+
+    handler = _compile(types.intp(types.intp))(handle)
     jax.ffi.register_ffi_target("akvjax", jax.ffi.pycapsule(handler.ctypes), platform="cpu")
     return "akvjax", handler

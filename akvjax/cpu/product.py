@@ -14,14 +14,21 @@ from akvjax.cpu.simd import LANES, add_outer, inlined, inner, load, prefetch, st
 Panels = Shaped[Array, "panel input lane"]
 """Weights in the order that the kernel reads them. 16-bit ones are typed as integers, which XLA never widens."""
 
+_BLOCK = 96  # the most rows of the input that meet each panel in turn, and so stay in the cache
 _AHEAD = 2048 // LANES  # rows of a panel between the prefetch and the read
 
 
-def pack(weight: Float[Array, "output input"]) -> Panels:
-    """Cut the outputs into panels of `LANES`, padded with zeros."""
+def packed_bytes(weight: Float[Array, "output input"]) -> int:
+    return -(-len(weight) // LANES) * LANES * weight.shape[1] * weight.dtype.itemsize
+
+
+def pack(weight: Float[Array, "output input"], memory: np.ndarray) -> Panels:
+    """Cut the outputs into panels of `LANES`, padded with zeros. The result lives in `memory`, of `packed_bytes`."""
     rows = np.asarray(weight).view(ffi.storage(weight.dtype))
     rows = np.pad(rows, [(0, -len(rows) % LANES), (0, 0)]) if len(rows) % LANES else rows
-    return jnp.array(rows.reshape(-1, LANES, rows.shape[1]).swapaxes(1, 2))
+    panels = memory.view(rows.dtype).reshape(-1, rows.shape[1], LANES)
+    panels[...] = rows.reshape(-1, LANES, rows.shape[1]).swapaxes(1, 2)
+    return jax.device_put(panels, may_alias=True)
 
 
 def product(x: Float[Array, "token input"], panels: Panels) -> Float[Array, "token output"]:
@@ -75,7 +82,7 @@ def _real_rows(x: np.ndarray) -> int:
 def _kernel(dtype: np.dtype) -> ffi.Kernel:
     sources = ffi.fingerprint()
 
-    def worker(frame: int, phase: int, thread: int, threads: int) -> None:
+    def worker(frame: int, phase: int, share: int, shares: int) -> None:
         assert sources
         x, panels, out = (
             argument(frame, 0, np.float32, 2),
@@ -83,10 +90,13 @@ def _kernel(dtype: np.dtype) -> ffi.Kernel:
             result(frame, 0, np.float32, 2),
         )
         rows = _real_rows(x)
-        for panel in range(len(panels) * thread // threads, len(panels) * (thread + 1) // threads):
-            columns = out[:, panel * LANES :]
-            multiply(columns, x[:rows], panels[panel], False, _AHEAD)
-            for row in range(rows, len(out)):
+        blocks = max(-(-rows // _BLOCK), 1)
+        height, pieces = -(-rows // (6 * blocks)) * 6, blocks * len(panels)
+        for piece in range(pieces * share // shares, pieces * (share + 1) // shares):
+            block, panel = divmod(piece, len(panels))
+            start, columns = block * height, out[:, panel * LANES :]
+            multiply(columns[start:], x[start : min(start + height, rows)], panels[panel], False, _AHEAD)
+            for row in range(rows + block, len(out), blocks):
                 store(columns, (row, 0), zeros(1, LANES)[0])
 
     return ffi.Kernel(worker)

@@ -270,17 +270,6 @@ def row_sums(_: Any, block: Any) -> Any:
     return _typed(Vector(len(block))(block), block.dtype.lanes, emit)
 
 
-@intrinsic
-def take_turn(_: Any, counter: Any) -> Any:
-    """Add one to `counter[0]` atomically and give what it held: how threads share out work."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: list[Any]) -> Any:
-        data = context.make_array(counter)(context, builder, values[0]).data
-        return builder.atomic_rmw("add", data, context.get_constant(counter.dtype, 1), "monotonic")
-
-    return counter.dtype(counter), emit
-
-
 @register_jitable
 def scratch(rows: int, columns: int) -> np.ndarray:
     """An unset float32 matrix that starts on a cache line, so that no vector straddles two."""

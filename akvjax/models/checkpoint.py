@@ -39,7 +39,7 @@ def load(source: Source, dtype: DTypeLike = "auto", *, load_format: str = "auto"
     if load_format not in LOAD_FORMATS:
         raise InputError(f"There is no load format {load_format!r}. Choose {', '.join(LOAD_FORMATS)}.")
     read = _random_weights if load_format == "dummy" else _stored_weights(source)
-    return Decoder(config, lambda name, shape: read(name, shape).astype(config.dtype))
+    return Decoder.build(config, lambda name, shape: read(name, shape).astype(config.dtype))
 
 
 def load_config(source: Source, dtype: DTypeLike = "auto") -> Config:

@@ -32,6 +32,7 @@ class Runner:
         self._pool_shape = jax.ShapeDtypeStruct((2, config.kv_heads, (pages + 1) * PAGE, config.head_dim), dtype)
         # Flattened once: walking the model's tree would add a millisecond to each step.
         self._weights, tree = jax.tree.flatten(model)
+        self._head, head_tree = jax.tree.flatten(model.logits)
         self._pools = [self._empty_pool() for _ in range(config.layers)]
         attend = _sharded(backend(backend_name))
 
@@ -41,18 +42,18 @@ class Runner:
             return hidden.at[rows].get(mode="fill", fill_value=0), pools
 
         def choose(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options) -> Choices:
-            return sample(tree.unflatten(weights).logits(hidden[: len(options.draws)]), options)
+            return sample(head_tree.unflatten(weights)(hidden[: len(options.draws)]), options)
 
         hidden = jax.ShapeDtypeStruct((limits.requests, config.hidden_size), jnp.float32)
         options = _ONE_THREAD if backend_name == "cpu" else None
         with ThreadPoolExecutor() as threads:
 
             def start(function: Any, *arguments: Any) -> Any:
-                return threads.submit(function.lower(self._weights, *arguments).compile, options)
+                return threads.submit(function.lower(*arguments).compile, options)
 
             forward, choose = jax.jit(forward, donate_argnames="pools"), jax.jit(choose)
-            forwards = {n: start(forward, self._pools, *self._inputs(Step(), n)) for n in _sizes(limits.tokens)}
-            choosers = {n: start(choose, hidden, Options.of([], n)) for n in _sizes(limits.requests)}
+            forwards = {n: start(forward, self._weights, self._pools, *self._inputs(Step(), n)) for n in _sizes(limits.tokens)}
+            choosers = {n: start(choose, self._head, hidden, Options.of([], n)) for n in _sizes(limits.requests)}
         self._forwards = {size: compiling.result() for size, compiling in forwards.items()}
         self._choosers = {size: compiling.result() for size, compiling in choosers.items()}
 
@@ -65,7 +66,7 @@ class Runner:
             return None
         size = next(size for size in self._choosers if size >= len(step.sampled))
         requests = [(s.request.sampling, s.request.seed, len(s.request.tokens)) for s, _ in step.sampled]
-        return jax.device_get(self._choosers[size](self._weights, hidden, Options.of(requests, size)))
+        return jax.device_get(self._choosers[size](self._head, hidden, Options.of(requests, size)))
 
     def recover(self) -> None:
         """Replace any part of the pool that a failed step took with it."""

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import psutil
-from flax import nnx
 from jaxtyping import DTypeLike
 
 from akvjax.attention import backends
@@ -42,16 +41,13 @@ def choose_backend(name: str, config: Config) -> str:
 
 def prepare_model(model: Decoder | checkpoint.Source, dtype: DTypeLike, load_format: str, backend: str) -> Decoder:
     """The model as the back end wants it. One that was passed in is left as it is."""
-    if isinstance(model, Decoder):
-        model = nnx.clone(model)
-    else:
-        dtype = checkpoint.load_config(model, dtype).dtype if backend == "cpu" else dtype
-        model = checkpoint.load(model, dtype, load_format=load_format)
-    if backend == "cpu":
-        from akvjax.models.packed import pack_in_place
+    if backend != "cpu":
+        return model if isinstance(model, Decoder) else checkpoint.load(model, dtype, load_format=load_format)
+    from akvjax.models.packed import packed
 
-        pack_in_place(model)
-    return model
+    if isinstance(model, Decoder):
+        return packed(model)
+    return packed(checkpoint.load(model, checkpoint.load_config(model, dtype).dtype, load_format=load_format))
 
 
 def count_pages(model: Decoder, dtype: np.dtype, tokens: int | None, fraction: float | None) -> int:

@@ -129,7 +129,7 @@ def test_gradients_by_the_weights_agree_between_replay_and_steps(model):
         return akv.replay(model, akv.History().append(IDS).drop([1, 2]).repos().append([7]))[1][-1, 5]
 
     found, expected = (jax.jit(jax.grad(loss))(model) for loss in (replayed, stepped))
-    assert np.abs(expected.layers[0].qkv.weight[...]).max() > 1e-2
+    assert np.abs(expected.layers[0].qkv.weight).max() > 1e-2
     chex.assert_trees_all_close(found, expected, atol=1e-4)
 
 

@@ -13,7 +13,7 @@ from tests import tiny
 
 def write_weights(folder, shards=1):
     tensors, random = {}, np.random.default_rng(0)
-    model = Decoder(load_config(folder), lambda name, shape: tensors.setdefault(name, random.random(shape, np.float32)))
+    model = Decoder.build(load_config(folder), lambda name, shape: tensors.setdefault(name, random.random(shape, np.float32)))
     homes = {
         name: f"model-{at % shards}.safetensors" if shards > 1 else "model.safetensors"
         for at, name in enumerate(tensors)
@@ -28,8 +28,8 @@ def write_weights(folder, shards=1):
 @pytest.mark.parametrize("shards", [1, 3])
 def test_a_folder_of_safetensors_loads(tmp_path, shards):
     saved, loaded = write_weights(tiny.write_config(tmp_path), shards), akv.load(tmp_path)
-    np.testing.assert_array_equal(loaded.layers[1].qkv.weight[...], saved.layers[1].qkv.weight[...])
-    np.testing.assert_array_equal(loaded.head.weight[...], saved.head.weight[...])
+    np.testing.assert_array_equal(loaded.layers[1].qkv.weight, saved.layers[1].qkv.weight)
+    np.testing.assert_array_equal(loaded.head.weight, saved.head.weight)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from akvjax.attention.reference import Pool
 from akvjax.cache.timeline import NEVER
 from akvjax.cpu import ffi
 from akvjax.cpu.ffi import argument, result
-from akvjax.cpu.simd import LANES, take_turn
+from akvjax.cpu.simd import LANES
+from akvjax.cpu.team import take_turn
 from akvjax.rope import Rope
 
 __all__ = ["attend"]
@@ -60,16 +61,16 @@ def attend(
 def _kernel(dtype: np.dtype) -> ffi.Kernel:
     sources = ffi.fingerprint(kernel, schedule, plan_module)
 
-    def worker(frame: int, phase: int, thread: int, threads: int) -> None:
+    def worker(frame: int, phase: int, share: int, shares: int) -> None:
         assert sources
         pool, output = result(frame, 0, dtype, 4), result(frame, 1, np.float32, 3)
         sums, results = result(frame, 2, np.float32, 3), result(frame, 3, np.float32, 2)
         counter = result(frame, 4, np.int32, 1)
         if phase == _WRITE:
             counter[0], slots = 0, argument(frame, 8, np.int32, 1)
-            write(pool[0], argument(frame, 2, np.float32, 3), slots, thread, threads)
-            write(pool[1], argument(frame, 3, np.float32, 3), slots, thread, threads)
-            clear(output, sums, argument(frame, 4, np.float32, 1), thread, threads)
+            write(pool[0], argument(frame, 2, np.float32, 3), slots, share, shares)
+            write(pool[1], argument(frame, 3, np.float32, 3), slots, share, shares)
+            clear(output, sums, argument(frame, 4, np.float32, 1), share, shares)
             return
         batch = Batch(
             query=argument(frame, 1, np.float32, 3),
@@ -83,7 +84,7 @@ def _kernel(dtype: np.dtype) -> ffi.Kernel:
         jobs = make_jobs(batch, argument(frame, 10, np.int32, 2))
         if phase == _MERGE:
             for job in jobs:
-                merge(output, sums, batch, job, results[job.first_result :], thread, threads)
+                merge(output, sums, batch, job, results[job.first_result :], share, shares)
             return
         work, turn = make_scratch(pool.shape[3], len(batch.whole)), take_turn(counter)
         while turn < len(jobs):

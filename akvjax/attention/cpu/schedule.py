@@ -11,9 +11,9 @@ from akvjax.cpu.simd import LANES, inner, load, store, zeros
 
 
 @inner
-def write(entries: np.ndarray, new: np.ndarray, slots: np.ndarray, thread: int, threads: int) -> None:
+def write(entries: np.ndarray, new: np.ndarray, slots: np.ndarray, share: int, shares: int) -> None:
     """Store each token's keys, or its values, at its slot."""
-    for token in range(thread, len(new), threads):
+    for token in range(share, len(new), shares):
         for kv_head in range(new.shape[1]):
             for column in range(0, new.shape[2], LANES):
                 store(entries, (kv_head, slots[token], column), load(new, (token, kv_head, column), LANES))
@@ -52,9 +52,9 @@ def make_jobs(batch: Batch, tiles: np.ndarray) -> list[Job]:
 
 
 @inner
-def clear(output: np.ndarray, sums: np.ndarray, sinks: np.ndarray, thread: int, threads: int) -> None:
+def clear(output: np.ndarray, sums: np.ndarray, sinks: np.ndarray, share: int, shares: int) -> None:
     """Start each row's softmax from its sink alone. `sums` holds a row's peak score and its sum of weights."""
-    for token in range(thread, len(output), threads):
+    for token in range(share, len(output), shares):
         for head in range(output.shape[1]):
             sums[token, head, 0], sums[token, head, 1] = sinks[head] / math.log(2), 1
             for column in range(0, output.shape[2], LANES):
@@ -63,13 +63,13 @@ def clear(output: np.ndarray, sums: np.ndarray, sinks: np.ndarray, thread: int, 
 
 @inner
 def merge(
-    output: np.ndarray, sums: np.ndarray, batch: Batch, job: Job, results: np.ndarray, thread: int, threads: int
+    output: np.ndarray, sums: np.ndarray, batch: Batch, job: Job, results: np.ndarray, share: int, shares: int
 ) -> None:
     """Add a job's results to the weighted means in `output`."""
     dim = output.shape[2]
     for row in range(job.rows):
         token, head = token_and_head(batch, job, row)
-        if token % threads == thread:
+        if token % shares == share:
             peak, lead = results[row, dim], results[row, dim] - sums[token, head, 0]
             lesser = np.exp2(-abs(lead))  # the side with the higher peak keeps its weights
             kept, added = (lesser, np.float32(1)) if lead > 0 else (np.float32(1), lesser)
