@@ -57,7 +57,7 @@ def conversation() -> Iterator[list[Message]]:
 def _read_log(port: str) -> str:
     draw = random.Random(port)
     lines = [
-        f"Berth {berth} unloaded {draw.randint(20, 900)} tonnes of {draw.choice(_CARGOES)} in {draw.randint(2, 9)} hours."
+        f"Berth {berth} unloaded {draw.randint(20, 900)} tonnes of {draw.choice(_CARGOES)} in {berth + 2} hours."
         for berth in range(1, 7)
     ]
     news = f"The missing ship Aurora is in the port of {port}." if port == _FOUND_AT else "Nothing else to report."

@@ -1,3 +1,4 @@
+import os
 from contextlib import contextmanager
 
 import jax
@@ -5,6 +6,10 @@ import pytest
 
 import akvjax as akv
 from tests import tiny
+
+# The interpreted Hopper kernel and its three warpgroups can each block one of XLA's CPU threads, so fewer than four
+# can deadlock. XLA reads this when its back end starts, which is after the tests are collected.
+os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, DTypeLike, Float
+from jaxtyping import Array, ArrayLike, DTypeLike, Float
 
 from akvjax.attention import reference
 from akvjax.attention.plan import PAGE, Plan, PlanBuilder, slices_seen_by
@@ -86,7 +86,7 @@ def check_attention(
     require_close(found, expected, max(1e-4, 10 * float(jnp.finfo(dtype).eps)), "attention")
 
 
-def require_close(found: Array, expected: Array, tolerance: float, what: str) -> None:
+def require_close(found: ArrayLike, expected: ArrayLike, tolerance: float, what: str) -> None:
     error = np.abs(np.asarray(found) - np.asarray(expected)).max()
     if not error <= tolerance:
         raise ArithmeticError(f"its {what} is off by {error:.2g} from the reference, where {tolerance:.2g} is allowed")

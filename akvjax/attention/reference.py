@@ -43,7 +43,7 @@ def write(pool: Pool, key: Float[Array, "token kv_head dim"], value: Array, slot
     """Store each token's key and value at its slot."""
     rows = jnp.stack([key, value]).swapaxes(1, 2).astype(pool.dtype)
     # Every leading axis is indexed, so that XLA scatters whole rows in place and does not transpose the pool.
-    return pool.at[jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)].set(rows)
+    return jnp.asarray(pool).at[jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)].set(rows)
 
 
 def attend(
@@ -80,7 +80,7 @@ def read(
 ) -> tuple[Float[Array, "token head dim"], Float[Array, "token head slot"] | None]:
     """Attend to a pool that already holds every key. With `weights`, also give the attention that each slot gets."""
     tokens, heads, _ = query.shape
-    positions, slices = jnp.asarray(plan.positions), jnp.asarray(plan.slices)
+    query, pool, bias, positions, slices = jax.tree.map(jnp.asarray, (query, pool, bias, plan.positions, plan.slices))
     height, nowhere = min(TILE, tokens), pool.shape[2]
 
     def attend_tile(results: tuple[Array, Array], tile: Int[Array, "4"]) -> tuple[tuple[Array, Array], None]:

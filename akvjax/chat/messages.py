@@ -50,7 +50,8 @@ def _part(part: Any, where: str) -> str:
 
 
 def _calls(calls: Any, where: str) -> list[Message]:
-    result = []
+    result: list[Message] = []
+    call: Any
     for call in calls if isinstance(calls, list) else [None]:
         match call:
             case {"function": {"name": str(name)} as function}:

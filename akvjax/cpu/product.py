@@ -72,9 +72,11 @@ def _multiply_rows(
 @inner
 def _real_rows(x: np.ndarray) -> int:
     for row in range(len(x), 0, -1):
-        for value in x[row - 1]:
-            if value != 0:
-                return row
+        nonzero = False
+        for column in range(x.shape[1]):  # with no early exit, so that it is vectorised
+            nonzero |= x[row - 1, column] != 0
+        if nonzero:
+            return row
     return 0
 
 

@@ -25,7 +25,11 @@ REGISTER = 16 if "+avx512f" in _FEATURES else 8
 LANES = 64 if "+avx512f" in _FEATURES else 16
 """Lanes in a row of a product's block: six rows, and one more for an operand, just fit the registers."""
 HAS_FLOAT16 = "+f16c" in _FEATURES or not binding.get_process_triple().startswith("x86")
-STORAGE = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(np.uint16), "float16": np.dtype(np.int16)}
+STORAGE: dict[str, np.dtype] = {
+    "float32": np.dtype(np.float32),
+    "bfloat16": np.dtype(np.uint16),
+    "float16": np.dtype(np.int16),
+}
 """Numba has no 16-bit floats, so an integer dtype stands for each."""
 
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True, "_nrt": False}
@@ -36,7 +40,7 @@ _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _CACHE_LINE = 64
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer in the low bits
 _EXP2 = np.polynomial.Chebyshev.interpolate(lambda x: np.expm1(x * math.log(2)) / x, 5, [-0.5, 0.5])
-_EXP2_TERMS = [1.0, *_EXP2.convert(kind=np.polynomial.Polynomial).coef.tolist()]
+_EXP2_TERMS: list[Any] = [1.0, *_EXP2.convert(kind=np.polynomial.Polynomial).coef.tolist()]
 
 
 class Vector(types.Type):

@@ -21,7 +21,7 @@ from numba.extending import intrinsic
 
 from akvjax.cpu.simd import inner
 
-THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+THREADS: int = numba.config.NUMBA_NUM_THREADS
 
 # The board's words. Those that threads wait on have cache lines to themselves.
 _WORKER, _FRAME, _PHASE, _SHARES, _CALLERS, _ASLEEP, _ALARM = range(7)
@@ -95,7 +95,9 @@ def _do_a_share(board: Any) -> bool:
 def words(_: Any, address: Any) -> Any:
     """The 8-byte words at an address, to be indexed."""
     pointer = types.CPointer(types.intp)
-    return pointer(address), lambda context, builder, _, values: builder.inttoptr(values[0], context.get_value_type(pointer))
+    return pointer(address), lambda context, builder, _, values: builder.inttoptr(
+        values[0], context.get_value_type(pointer)
+    )
 
 
 def _atomic(operation: str) -> Any:

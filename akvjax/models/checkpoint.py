@@ -88,7 +88,7 @@ def _stored_weights(source: Source) -> Read:
             f"{source} has no model.safetensors or model.safetensors.index.json. Convert its weights to safetensors, "
             "or use the load format 'dummy' for random ones."
         )
-    homes = {}
+    homes: dict[str, Path] = {}
     for path in paths:
         try:
             with safe_open(path, "numpy") as file:

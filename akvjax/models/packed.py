@@ -44,7 +44,7 @@ def packed(model: Decoder) -> Decoder:
     for at, size in sizes.items():
         parts[at] = PackedLinear.of(parts[at], memory[start : start + size])
         start += size
-    return tree.unflatten(parts)
+    return jax.tree.unflatten(tree, parts)
 
 
 def check_product(dtype: str) -> None:

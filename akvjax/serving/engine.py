@@ -67,6 +67,7 @@ class Engine:
         tiles = max_running_requests + 4 * -(-chunked_prefill_size // TILE)
         self._limits = Limits(chunked_prefill_size, max_running_requests, tiles, slices=max(2 * self._pages, 1024))
         self._runner = Runner(model, self.backend, self._pages, pool_dtype, self._limits)
+        startup.release_compiler_memory()
         self._scheduler = Scheduler(self._pages, self._limits)
         self._inbox: deque[Request] = deque()
         self._stepping, self._wake = threading.Lock(), threading.Event()

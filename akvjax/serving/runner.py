@@ -1,5 +1,6 @@
 """The device side of the engine: the pool, and the step, compiled ahead of time for a few sizes."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -34,25 +35,25 @@ class Runner:
         self._weights, tree = jax.tree.flatten(model)
         self._head, head_tree = jax.tree.flatten(model.logits)
         self._pools = [self._empty_pool() for _ in range(config.layers)]
-        attend = _sharded(backend(backend_name))
+        attend = sharded(backend(backend_name), Mesh(jax.devices()[:1], "tensor"))
 
-        def forward(weights: list[Array], pools: list[Pool], tokens: Array, plan: Plan, rows: Array) -> Any:
-            ids, indices = tokens
-            hidden, pools = tree.unflatten(weights)(ids, plan.slots != 0, indices, Partial(attend, plan=plan), pools)
-            return hidden.at[rows].get(mode="fill", fill_value=0), pools
+        def compute(weights: list[Array], pools: list[Pool], *inputs: Any) -> Any:
+            return forward(attend, jax.tree.unflatten(tree, weights), pools, *inputs)
 
         def choose(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options) -> Choices:
-            return sample(head_tree.unflatten(weights)(hidden[: len(options.draws)]), options)
+            return sample(jax.tree.unflatten(head_tree, weights)(hidden[: len(options.draws)]), options)
 
         hidden = jax.ShapeDtypeStruct((limits.requests, config.hidden_size), jnp.float32)
         options = _ONE_THREAD if backend_name == "cpu" else None
-        with ThreadPoolExecutor() as threads:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
 
             def start(function: Any, *arguments: Any) -> Any:
                 return threads.submit(function.lower(*arguments).compile, options)
 
-            forward, choose = jax.jit(forward, donate_argnames="pools"), jax.jit(choose)
-            forwards = {n: start(forward, self._weights, self._pools, *self._inputs(Step(), n)) for n in _sizes(limits.tokens)}
+            compute, choose = jax.jit(compute, donate_argnames="pools"), jax.jit(choose)
+            forwards = {
+                n: start(compute, self._weights, self._pools, *self._inputs(Step(), n)) for n in _sizes(limits.tokens)
+            }
             choosers = {n: start(choose, self._head, hidden, Options.of([], n)) for n in _sizes(limits.requests)}
         self._forwards = {size: compiling.result() for size, compiling in forwards.items()}
         self._choosers = {size: compiling.result() for size, compiling in choosers.items()}
@@ -83,18 +84,25 @@ class Runner:
 
 
 def _sizes(most: int) -> list[int]:
-    """The sizes to compile for. Each takes seconds, and padding is cheap, so they are far apart."""
-    return [*(size for size in (1, 8, 32, 128, 512, 2048) if size < most), most]
+    """The sizes to compile for. Each takes a second or more, so where padding is cheap they are far apart."""
+    return [*(size for size in (1, 8, 32, 128, 256, 512, 1024, 2048, 4096, 8192) if size < most), most]
 
 
-def _sharded(attend: Callable[..., Any]) -> Callable[..., Any]:
-    """Attention as each device runs it, on its own heads."""
-    mesh, by_head = Mesh(jax.devices()[:1], "tensor"), PartitionSpec(None, "tensor")
+def forward(
+    attend: Callable[..., Any],
+    model: Decoder,
+    pools: list[Pool],
+    tokens: Int[Array, "2 token"],
+    plan: Plan,
+    rows: Int[Array, "row"],
+) -> tuple[Float[Array, "row hidden"], list[Pool]]:
+    """One step, from its tokens' ids and indices. Gives the last layer's output at `rows`, or zeros past the end."""
+    hidden, pools = model(tokens[0], plan.slots != 0, tokens[1], Partial(attend, plan=plan), pools)
+    return hidden.at[rows].get(mode="fill", fill_value=0), pools
 
-    def sharded(query: Array, key: Array, value: Array, pool: Pool, *, plan: Plan, **options: Any) -> Any:
-        specs = {"in_specs": (*[by_head] * 4, PartitionSpec()), "out_specs": (by_head, by_head)}
-        return jax.shard_map(partial(attend, **options), mesh=mesh, check_vma=False, **specs)(
-            query, key, value, pool, plan
-        )
 
-    return sharded
+def sharded(attend: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    """Attention as each device of the mesh runs it, on its own heads."""
+    by_head = PartitionSpec(None, *mesh.axis_names)
+    on_each = jax.shard_map(mesh=mesh, in_specs=(*[by_head] * 4, PartitionSpec()), out_specs=by_head, check_vma=False)
+    return lambda *arrays, plan, **options: on_each(partial(attend, **options))(*arrays, plan)

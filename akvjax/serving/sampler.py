@@ -62,7 +62,9 @@ def _perturbed(logits: Float[Array, "row vocab"], options: Options) -> Float[Arr
         key = jax.random.fold_in(jax.random.wrap_key_data(draw[:2], impl="threefry2x32"), draw[2])
         return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
 
-    scores = jnp.where(odds >= jnp.maximum(least, min_p), scaled + jax.vmap(noise)(options.draws), -jnp.inf)
+    scores = jnp.where(
+        odds >= jnp.maximum(least, min_p), scaled + jax.vmap(noise)(jnp.asarray(options.draws)), -jnp.inf
+    )
     return jnp.where(drawn, scores, logits)
 
 

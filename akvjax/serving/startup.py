@@ -1,5 +1,7 @@
 """The choices made once, when an engine starts: its back end, its dtypes and the size of its pool."""
 
+import ctypes
+
 import jax
 import numpy as np
 import psutil
@@ -48,6 +50,12 @@ def prepare_model(model: Decoder | checkpoint.Source, dtype: DTypeLike, load_for
     if isinstance(model, Decoder):
         return packed(model)
     return packed(checkpoint.load(model, checkpoint.load_config(model, dtype).dtype, load_format=load_format))
+
+
+def release_compiler_memory() -> None:
+    """glibc would keep the hundreds of megabytes that loading and compiling have freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def count_pages(model: Decoder, dtype: np.dtype, tokens: int | None, fraction: float | None) -> int:

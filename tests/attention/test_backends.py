@@ -12,6 +12,8 @@ from akvjax.rope import Rope
 from tests.attention.cases import edited, make_case, mixed_batch, plain
 from tests.attention.test_hopper import hopper_attend
 
+SLOW_ON_HOPPER = [pytest.param(name, marks=[pytest.mark.slow] * (name == "hopper")) for name in BACKENDS]
+
 
 @pytest.fixture(params=BACKENDS)
 def name(request):
@@ -43,6 +45,7 @@ def test_one_token_alone(name, attend):
     assert_right(name, attend, make_case([(plain(1), 1)]))
 
 
+@pytest.mark.parametrize("name", SLOW_ON_HOPPER)
 def test_decode_over_a_long_context_of_many_shifts(name, attend):
     assert_right(name, attend, make_case([(edited(4, 2500), 1), (plain(1100), 2)]))
 
@@ -60,6 +63,7 @@ def test_sinks_and_partial_rotary_with_wide_heads(name, attend):
     assert_right(name, attend, make_case(mixed_batch(), heads=3, kv_heads=1, dim=128, rotary=0.5, sinks=True))
 
 
+@pytest.mark.parametrize("name", SLOW_ON_HOPPER)
 def test_windows_at_their_edge(name, attend):
     brought_back = [*plain(60), ("drop", range(10, 55)), *plain(3), ("repos", None), *plain(9)]
     edges = [(plain(length), count) for length in (23, 24, 25) for count in (1, length)]

@@ -1,9 +1,8 @@
 """What only the Hopper kernel needs tested, and how it is run and compiled where there is no H100."""
 
-import os
 import re
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from unittest import mock
 
@@ -20,10 +19,6 @@ from akvjax.attention.hopper.schedule import JOB_ROWS, SLAB, make_schedule
 from akvjax.attention.plan import PAGE, PlanBuilder
 from akvjax.rope import Rope
 from tests.attention.cases import edited, make_case, plain
-
-# The interpreted launch and its three warpgroups can each block one of XLA's CPU threads, so fewer than four can
-# deadlock. XLA reads this when its back end starts, which is after the tests are collected.
-os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
 
 MULTIPROCESSORS = 132
 SHARED_MEMORY = 232_448  # the most that one thread block may have
@@ -42,6 +37,7 @@ gpu_device_info {{
 """
 
 
+@cache
 def h100_mesh(devices=1, axis="device"):
     """A mesh of H100s that can be compiled for but not run on."""
     if not any(find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):

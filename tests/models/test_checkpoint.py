@@ -13,7 +13,9 @@ from tests import tiny
 
 def write_weights(folder, shards=1):
     tensors, random = {}, np.random.default_rng(0)
-    model = Decoder.build(load_config(folder), lambda name, shape: tensors.setdefault(name, random.random(shape, np.float32)))
+    model = Decoder.build(
+        load_config(folder), lambda name, shape: tensors.setdefault(name, random.random(shape, np.float32))
+    )
     homes = {
         name: f"model-{at % shards}.safetensors" if shards > 1 else "model.safetensors"
         for at, name in enumerate(tensors)

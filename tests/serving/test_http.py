@@ -181,9 +181,9 @@ def test_a_client_that_hangs_up_ends_its_request(url, engine, monkeypatch, strea
     steps, run = [], engine._runner.run
     monkeypatch.setattr(engine._runner, "run", lambda step: steps.append(time.sleep(0.01)) or run(step))
     body = json.dumps(BODY | {"max_tokens": 900, "ignore_eos": True, "stream": stream})
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
     with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         wait_until(lambda: steps)
     wait_until(lambda: not engine.pinned_tokens)
     assert len(steps) < 500

@@ -37,7 +37,7 @@ def make_jobs(batch: Batch, tiles: np.ndarray) -> list[Job]:
             rows = min(stop_row - first_row, LANES if wide else NARROW_ROWS)
             earliest = batch.positions[first_row // group] - batch.window + 1
             latest = batch.positions[(first_row + rows - 1) // group]
-            first, stop = np.intp(tiles[tile, FIRST_SLICE]), np.intp(tiles[tile, STOP_SLICE])
+            first, stop = int(np.intp(tiles[tile, FIRST_SLICE])), int(np.intp(tiles[tile, STOP_SLICE]))
             while slices[first, POSITION] + slices[first, LENGTH] <= earliest:
                 first += 1
             while slices[stop - 1, POSITION] > latest:
