@@ -1,5 +1,6 @@
 """The `akvjax` command."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -8,6 +9,8 @@ import typer
 from typer import Argument, Option
 
 from akvjax.errors import InputError
+
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that models are unavailable without torch
 
 app = typer.Typer(
     help="Cache engineering for agents: drop and reposition KV entries instead of prefilling again.",

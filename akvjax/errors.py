@@ -1,4 +1,9 @@
-"""The error for input that cannot be honoured."""
+"""The error for input that cannot be honoured, and the checks that raise it."""
+
+import math
+from numbers import Integral, Real
+from types import UnionType
+from typing import Any, cast
 
 
 class InputError(ValueError):
@@ -16,3 +21,17 @@ def position_limit_error(
     """The refusal of input that needs more RoPE positions than the model has."""
     message = f"This needs {needed} positions, but the model's limit is {limit}. {remedy}."
     return InputError(message, code="context_length_exceeded")
+
+
+def require_type(value: object, kind: type | UnionType, remedy: str) -> None:
+    """Refuse an argument of the wrong kind, which would otherwise fail far from the mistake."""
+    if not isinstance(value, kind):
+        raise InputError(f"A {type(value).__name__} cannot be used here. {remedy}.")
+
+
+def require_number(name: str, value: Any, low: float, high: float) -> None:
+    """Refuse a value outside low..high. If `low` is an integer, so must the value be."""
+    kind, noun = (Integral, "an integer") if isinstance(low, int) else (Real, "a number")
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= cast(float, value) <= high:
+        limits = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+        raise InputError(f"{name} is {value!r:.80}. Give {noun} {limits}.", param=name)

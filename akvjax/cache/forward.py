@@ -15,7 +15,7 @@ from akvjax.attention.plan import TILE, PlanBuilder, padded, slices_seen_by
 from akvjax.cache.history import History, require_within
 from akvjax.cache.kvcache import KVCache, as_integers, gathered, is_traced, moved_to
 from akvjax.cache.timeline import NEVER, Timeline
-from akvjax.errors import InputError, position_limit_error
+from akvjax.errors import InputError, position_limit_error, require_type
 from akvjax.models.config import Config
 from akvjax.models.decoder import Decoder
 from akvjax.rope import Rope
@@ -34,6 +34,7 @@ def append(
     the cache or for the model's positions raise. When traced, where nothing can raise, they set `overflowed` and give
     NaN logits.
     """
+    require_type(cache, KVCache, "Give a KVCache; a History has its own method, history.append(ids)")
     ids, config = as_integers(token_ids, "token ids"), model.config
     if cache.config != config:
         raise InputError("This cache was made for another model or dtype. Start from KVCache.empty(model.config, ...).")
@@ -58,6 +59,7 @@ def replay(
 
     The cache holds every token in the slot of its index. By default its capacity leaves at least 256 slots free.
     """
+    require_type(history, History, "Give a History, such as History().append(ids)")
     config, count = model.config, len(history)
     capacity = (-(-count // _ROOM) + 1) * _ROOM if capacity is None else capacity
     _require_vocabulary(history.tokens, config)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Int
 
-from akvjax.errors import InputError
+from akvjax.errors import InputError, require_type
 
 Span = tuple[int, int]
 """The token indices from the first up to, but not including, the second."""
@@ -46,14 +46,18 @@ class History:
     """The highest that `next_position` has been: the number of positions a model needs for this history."""
     _dropped: tuple[int, ...] = field(default=(), compare=False)  # sorted edges: start, stop, start, stop, ...
 
+    def __post_init__(self) -> None:
+        require_type(self._ids, bytes, "History takes no arguments: write History().append(ids)")
+
     @property
     def tokens(self) -> Int[np.ndarray, "token"]:
         """Every token id, dropped ones too, by index. Read-only."""
         return np.frombuffer(self._ids, np.int32)
 
     @property
-    def dropped(self) -> tuple[Span, ...]:
-        return _pairs(self._dropped)
+    def dropped(self) -> tuple[range, ...]:
+        """The indices dropped so far."""
+        return tuple(range(*span) for span in _pairs(self._dropped))
 
     def __len__(self) -> int:
         return len(self._ids) // 4

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from akvjax.cache.history import integers, require_within
 from akvjax.cache.timeline import NEVER
-from akvjax.errors import InputError
+from akvjax.errors import InputError, require_type
 from akvjax.models.config import Config
 from akvjax.rope import rotate
 
@@ -39,6 +39,7 @@ class KVCache:
     @classmethod
     def empty(cls, config: Config, capacity: int) -> Self:
         """A cache with room for `capacity` tokens of the model that has this config."""
+        require_type(config, Config, "Give the model's config: KVCache.empty(model.config, capacity)")
         if capacity < 1:
             raise InputError(f"A capacity of {capacity} holds nothing. Give at least 1.")
         shape = config.layers, config.kv_heads, capacity, config.head_dim
@@ -80,6 +81,7 @@ def drop(cache: KVCache, which: Iterable[int] | Int[Array, "token"] | Bool[Array
 
     Nothing else changes: no position, nor the next position. Dropping an entry again does nothing.
     """
+    require_type(cache, KVCache, "Give a KVCache; a History has its own method, history.drop(indices)")
     chosen = as_array(which)
     if chosen.dtype == bool:
         if chosen.shape != cache.live.shape:
@@ -98,9 +100,14 @@ def drop(cache: KVCache, which: Iterable[int] | Int[Array, "token"] | Bool[Array
     return replace(cache, live=cache.live.at[slots].set(False, mode="drop"), overflowed=cache.overflowed | outside)
 
 
-@jax.jit
 def repos(cache: KVCache) -> KVCache:
     """Move the r active entries to positions 0..r-1, and continue from position r."""
+    require_type(cache, KVCache, "Give a KVCache; a History has its own method, history.repos()")
+    return _repos(cache)
+
+
+@jax.jit
+def _repos(cache: KVCache) -> KVCache:
     positions = jnp.where(cache.live, jnp.cumsum(cache.live, dtype=jnp.int32) - 1, cache.positions)
     return replace(moved_to(cache, positions), next_position=cache.active_tokens)
 

@@ -10,18 +10,26 @@ from akvjax.errors import InputError
 Message = dict[str, Any]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_THINK_BLOCK = re.compile(r"\s*<think>\n*(.*?)</think>\n*", re.DOTALL)
+_THINK_BLOCK = re.compile(r"(?:\s*<think>)?+\n*+(.*?)</think>\n*", re.DOTALL)  # a prompt may have opened it
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
-def normalise(message: Any, where: str, template: str) -> Message:
+def normalise(message: Any, where: str, template: str, control_tokens: list[str]) -> Message:
     """One message, for the template with this source. `where` names it in errors."""
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{where} has the role {role!r:.80}. Use {', '.join(_ROLES)}.", param=f"{where}.role")
+    if role != "assistant" and "content" not in message:
+        raise InputError(f"{where} has no content, only {', '.join(message):.80}. Add it.", param=f"{where}.content")
+    if message.get("function_call"):
+        raise InputError(f"{where} has a function_call. Write it as tool_calls.", param=f"{where}.function_call")
     result = {key: value for key, value in message.items() if value is not None}
     result |= {"role": _ROLES[role], "content": _text(message.get("content"), f"{where}.content")}
+    if half := _HALF_CHARACTER.search(result["content"]):
+        raise InputError(f"{where} has half of a character, {half[0]!r}. Send valid Unicode.", param=f"{where}.content")
     calls = _calls(result.pop("tool_calls", []), f"{where}.tool_calls")
     if calls and "tool_calls" in template:
+        _require_plain_keys(calls, control_tokens, f"{where}.tool_calls")
         result["tool_calls"] = calls
     elif calls:  # the template would leave them out, so they are written as Qwen's would write them
         blocks = [f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in calls]
@@ -64,3 +72,16 @@ def _calls(calls: Any, where: str) -> list[Message]:
             raise InputError(f"The arguments of {name!r} in {where} are not JSON: {error}.", param=where) from None
         result.append({**call, "function": {"name": name, "arguments": arguments}})
     return result
+
+
+def _require_plain_keys(calls: list[Message], control_tokens: list[str], where: str) -> None:
+    """transformers keeps control tokens as text in the values of a call's arguments, but not in their keys."""
+    pending: list[Any] = [calls]
+    while pending:
+        if isinstance(value := pending.pop(), Mapping):
+            keys = " ".join(map(str, value))
+            if found := [token for token in control_tokens if token in keys]:
+                raise InputError(f"A key in {where} has the control token {found[0]}. Rename it.", param=where)
+            pending += value.values()
+        elif isinstance(value, list | tuple):
+            pending += value

@@ -1,6 +1,7 @@
 """`ChatTemplate`: messages and the operations on them become a `History`."""
 
 import copy
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from jaxtyping import Int
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from akvjax.cache.history import History, Span
+from akvjax.cache.history import History
 from akvjax.chat.messages import Message, normalise
 from akvjax.chat.operations import read_operations
 from akvjax.chat.spans import message_spans
@@ -35,6 +36,8 @@ class ChatTemplate:
                 f"{source} has no tokenizer with a chat template ({str(error).splitlines()[0]:.120}). Use an "
                 "instruction-tuned model, or name one as tokenizer_path."
             ) from error
+        self._encoder.model_max_length = sys.maxsize  # the limit is on positions, not on the prompt's length
+        self._control_tokens = [token for token in self._encoder.get_added_vocab() if not token.isspace()]
         self._encoding = threading.Lock()  # encoding changes the tokenizer's settings as it goes
         self.tokenizer: Tokenizer = copy.deepcopy(self._encoder.backend_tokenizer)
         """For decoding, from any thread."""
@@ -61,10 +64,10 @@ class ChatTemplate:
             history = history.repos() if operation["reposition"] else history
         return history.append(ids[len(history) :])
 
-    def spans(self, messages: Sequence[Mapping[str, Any]]) -> list[Span]:
-        """The token indices that each message owns, as a start and a stop."""
+    def spans(self, messages: Sequence[Mapping[str, Any]]) -> list[range]:
+        """The token indices that each message owns."""
         normal, ids = self._encode(messages, None)
-        return message_spans(ids, normal, self.tokenizer)
+        return [range(*span) for span in message_spans(ids, normal, self.tokenizer)]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(token_ids))
@@ -74,7 +77,10 @@ class ChatTemplate:
     ) -> tuple[list[Message], Int[np.ndarray, "token"]]:
         if not messages:
             raise InputError("messages is empty. Give at least one.", param="messages")
-        normal = [normalise(message, f"messages[{index}]", self._source) for index, message in enumerate(messages)]
+        normal = [
+            normalise(message, f"messages[{index}]", self._source, self._control_tokens)
+            for index, message in enumerate(messages)
+        ]
         options = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         try:
             with self._encoding:
@@ -83,7 +89,6 @@ class ChatTemplate:
                     add_generation_prompt=True,
                     sanitize_control_tokens=True,
                     return_dict=False,
-                    tokenizer_kwargs={"verbose": False},  # the limit is on positions, not on the prompt's length
                     **options,
                 )
         except (TemplateError, TypeError, ValueError, RecursionError) as error:

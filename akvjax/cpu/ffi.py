@@ -97,7 +97,7 @@ def _register() -> tuple[str, Any]:
     sources = fingerprint()
 
     def handle(frame: int) -> int:
-        assert sources
+        assert sources  # puts the fingerprint in the closure
         extension = words(frame)[_EXTENSION]
         while extension and words(extension)[_KIND] & 0xFFFFFFFF != 1:
             extension = words(extension)[_NEXT]

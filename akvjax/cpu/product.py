@@ -85,7 +85,7 @@ def _kernel(dtype: np.dtype) -> ffi.Kernel:
     sources = ffi.fingerprint()
 
     def worker(frame: int, phase: int, share: int, shares: int) -> None:
-        assert sources
+        assert sources  # puts the fingerprint in the closure
         x, panels, out = (
             argument(frame, 0, np.float32, 2),
             argument(frame, 1, dtype, 3),

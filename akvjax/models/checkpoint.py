@@ -15,7 +15,7 @@ from huggingface_hub.utils import disable_progress_bars
 from jaxtyping import Array, DTypeLike
 from safetensors import SafetensorError, safe_open
 
-from akvjax.errors import InputError
+from akvjax.errors import InputError, require_type
 from akvjax.models.config import DTYPES, Config, eos_token_ids
 from akvjax.models.decoder import Decoder, Read
 
@@ -58,6 +58,7 @@ def load_config(source: Source, dtype: DTypeLike = "auto") -> Config:
 
 def fetch(source: Source, *patterns: str, progress: bool = False) -> Path:
     """The model's folder, after downloading the files that match `patterns` if it is on the hub."""
+    require_type(source, str | PathLike, "Give a hub id or a folder")
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder

@@ -4,8 +4,10 @@ import logging
 import math
 import threading
 from collections import Counter, deque
+from collections.abc import Iterator
 from collections.abc import Sequence as Many
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import overload
 
 import numpy as np
@@ -13,7 +15,7 @@ from jaxtyping import DTypeLike
 
 from akvjax.attention.plan import PAGE, TILE
 from akvjax.cache.history import History
-from akvjax.errors import InputError
+from akvjax.errors import InputError, require_number, require_type
 from akvjax.models.checkpoint import Source, load_config
 from akvjax.models.decoder import Decoder
 from akvjax.serving import startup
@@ -28,7 +30,7 @@ _DEFAULTS = Sampling()
 
 
 class Engine:
-    """A model, a pool of cache entries and the loop that serves requests from them. Any thread may call any method.
+    """A model, a pool of cache entries and the loop that serves requests from them. Threads may share one.
 
     `model` is a hub id, a folder, or a model from `load`. With `dtype="float32"`, or a float32 model, the pool is
     float32; otherwise it is float16. The pool has `max_total_tokens` slots, or takes what the weights leave of
@@ -50,12 +52,12 @@ class Engine:
     ) -> None:
         for name, value, low, high in (
             ("max_total_tokens", max_total_tokens, PAGE, 2**31 - 2 * PAGE),
-            ("mem_fraction_static", mem_fraction_static, 0, 1),
+            ("mem_fraction_static", mem_fraction_static, 0.0, 1),
             ("max_running_requests", max_running_requests, 1, 2**12),
             ("chunked_prefill_size", chunked_prefill_size, 1, 2**16),
         ):
-            if value is not None and not low <= value <= high:
-                raise InputError(f"{name} is {value}. Give a value from {low} to {high}.")
+            if value is not None:
+                require_number(name, value, low, high)
         if isinstance(model, Decoder) and (dtype, load_format) != ("auto", "auto"):
             raise InputError("This model is loaded already. Give dtype and load_format to load(), or give its source.")
         self.config = model.config if isinstance(model, Decoder) else load_config(model, dtype)
@@ -71,6 +73,7 @@ class Engine:
         self._scheduler = Scheduler(self._pages, self._limits)
         self._inbox: deque[Request] = deque()
         self._stepping, self._wake = threading.Lock(), threading.Event()
+        self._stepper: int | None = None
 
     @property
     def max_total_tokens(self) -> int:
@@ -110,10 +113,10 @@ class Engine:
         """Queue a request for `step` or `run`, or raise `InputError` if it can never be served.
 
         Cancelling the future ends the request. `on_token` is called with each token as it is made, in the thread that
-        steps; a true result ends the request there.
+        steps; a true result ends the request there. Callbacks may submit, but not step or generate.
         """
-        if not isinstance(history, History):
-            raise InputError(f"The engine takes a History, not {type(history).__name__}. Use History().append(ids).")
+        require_type(history, History, "Give a History, such as History().append(ids)")
+        require_type(sampling, Sampling, "Give one Sampling; for several, call submit with each")
         request = Request(history, sampling, on_token, self.config, self._pages)
         self._inbox.append(request)
         self._wake.set()
@@ -124,7 +127,7 @@ class Engine:
 
         If a step fails or is interrupted, every request under way fails with it and the cache starts afresh.
         """
-        with self._stepping:
+        with self._exclusive():
             try:
                 return self._step()
             except BaseException as error:
@@ -143,12 +146,12 @@ class Engine:
 
     def flush(self) -> None:
         """Forget everything cached that no running request needs."""
-        with self._stepping:
+        with self._exclusive():
             self._scheduler.cache.forget_all()
 
     def check(self) -> None:
         """Raise `AssertionError` unless every page's account balances."""
-        with self._stepping:
+        with self._exclusive():
             cache, running = self._scheduler.cache, self._scheduler.running
             pages, everything = cache.pages, range(1, self._pages + 1)
             pins = Counter(page for sequence in running for page in sequence.pages)
@@ -158,12 +161,24 @@ class Engine:
             assert pages.loose.keys() == set(everything) - {*pins, *holds}, "a page is lost, or loose while in use"
             assert pages.unpinned == self._pages - len(pins), "the count of unpinned pages is off"
 
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        if self._stepper == threading.get_ident():
+            raise RuntimeError("A callback runs within a step, so it cannot wait for another. Use submit there.")
+        with self._stepping:
+            self._stepper = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._stepper = None
+
     def _step(self) -> bool:
         scheduler = self._scheduler
         while self._inbox:
             scheduler.waiting.append(self._inbox.popleft())
         for sequence in [sequence for sequence in scheduler.running if sequence.request.future.cancelled()]:
             scheduler.remove(sequence)
+            sequence.request.settle(None)
         step = scheduler.plan_step()
         if not step.token_ids:
             return False

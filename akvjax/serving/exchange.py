@@ -35,7 +35,7 @@ class Exchange:
         self._operations = read_operations(fields, len(body.messages))
         thinking = (body.chat_template_kwargs or TemplateOptions()).enable_thinking
         self._history = service.template.history(body.messages, self._operations, enable_thinking=thinking)
-        self._reply = Reply(self._tokenizer, body.stops)
+        self._reply = Reply(self._tokenizer, body.stop or ())
         self._pieces: asyncio.Queue[tuple[str, Token] | None] = asyncio.Queue()
         self._text: list[str] = []
         self.future = service.engine.submit(self._history, sampling, self._on_token)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from akvjax.cache.history import History
 from akvjax.serving import trie
 from akvjax.serving.pages import Pages
 from akvjax.serving.trie import Node
@@ -35,6 +36,15 @@ class PrefixCache:
         while not self.pages.loose:
             self._forget_one()
         return self.pages.take()
+
+    def touch(self, history: History) -> list[Node]:
+        """The keys in `idle` of the conversations that `history` continues. They become the most recently used."""
+        end = trie.enter(self.root, history)
+        nodes = [node for node in trie.lineage(end) if node in self.idle]
+        trie.leave(end)
+        for node in nodes:
+            self.idle[node] = self.idle.pop(node)
+        return nodes
 
     def go_through(self, end: Node) -> None:
         """Note that a request has gone on from every tip whose prompt lies on the path to `end`."""

@@ -2,10 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Literal, NamedTuple
 
-from akvjax.errors import InputError
+from akvjax.errors import require_number
 
 MAX_TOP_LOGPROBS = 20
 
@@ -29,22 +28,17 @@ class Sampling:
     top_logprobs: int = 0
 
     def __post_init__(self) -> None:
-        for name, kind, low, high in (
-            ("max_tokens", Integral, 1, math.inf),
-            ("temperature", Real, 0, 100),
-            ("top_p", Real, 0, 1),
-            ("top_k", Integral, -1, math.inf),
-            ("min_p", Real, 0, 1),
-            ("seed", Integral, -math.inf, math.inf),
-            ("top_logprobs", Integral, 0, MAX_TOP_LOGPROBS),
+        for name, low, high in (
+            ("max_tokens", 1, math.inf),
+            ("temperature", 0.0, 100),
+            ("top_p", 0.0, 1),
+            ("top_k", -1, math.inf),
+            ("min_p", 0.0, 1),
+            ("seed", -(2**63), math.inf),
+            ("top_logprobs", 0, MAX_TOP_LOGPROBS),
         ):
-            value = getattr(self, name)
-            if value is None and name in ("max_tokens", "seed"):
-                continue
-            if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
-                noun = "an integer" if kind is Integral else "a number"
-                limits = f" from {low} to {high}" if high < math.inf else f" of at least {low}" * (low > -math.inf)
-                raise InputError(f"{name} is {value!r}. Give {noun}{limits}.", param=name)
+            if (value := getattr(self, name)) is not None or name not in ("max_tokens", "seed"):
+                require_number(name, value, low, high)
 
 
 class Token(NamedTuple):

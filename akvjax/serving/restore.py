@@ -1,5 +1,6 @@
 """Given a history and what is cached of it: which tokens to compute, which to read, and how many pages that takes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,3 +54,9 @@ def pages_needed(
     firsts = np.arange(0, len(queries), PAGE)
     until = np.sort(np.append(np.maximum.reduceat(dropped_at[queries], firsts), cached_until))
     return len(cached_until) + np.arange(1, len(firsts) + 1) - until.searchsorted(queries[firsts], "right")
+
+
+def peak_pages(
+    queries: Int[np.ndarray, "query"], dropped_at: Int[np.ndarray, "token"], cached_until: Iterable[int]
+) -> int:
+    return int(pages_needed(queries, dropped_at, list(cached_until)).max())

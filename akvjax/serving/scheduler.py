@@ -2,13 +2,15 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from akvjax.attention.plan import TILE, PlanBuilder
 from akvjax.serving import trie
+from akvjax.serving.pages import UNWRITTEN
 from akvjax.serving.prefixes import PrefixCache
-from akvjax.serving.restore import pages_needed, plan_restore
+from akvjax.serving.restore import peak_pages, plan_restore
 from akvjax.serving.sequence import Request, Sequence
 
 
@@ -45,7 +47,7 @@ class Scheduler:
     def plan_step(self) -> Step:
         """Plan the next step. It is empty only if there is nothing to do."""
         step, turn = Step(), 0
-        while self._fits(step) and (turn < len(self.running) or self._admit()):
+        while self._tokens_left(step) and (turn < len(self.running) or self._admit()):
             sequence = self.running[turn]
             while not sequence.room and self.running[-1] is not sequence:
                 self._preempt()
@@ -66,7 +68,7 @@ class Scheduler:
         self.running.remove(sequence)
         sequence.release()
 
-    def _fits(self, step: Step) -> int:
+    def _tokens_left(self, step: Step) -> int:
         """How many more tokens the step can take, as one segment."""
         plan, limits = step.plan, self.limits
         if plan.slice_count > limits.slices:
@@ -75,7 +77,7 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, step: Step) -> bool:
         """Plan as much of the sequence as fits. Gives whether that reaches its next token."""
-        while most := min(self._fits(step), sequence.room):
+        while most := min(self._tokens_left(step), sequence.room):
             start = sequence.next_index
             ids = sequence.place(most, step.plan)
             step.token_ids += ids
@@ -95,7 +97,7 @@ class Scheduler:
         """Start the first waiting request, if there are pages for its whole prefill."""
         pages = self.cache.pages
         while self.waiting and self.waiting[0].future.cancelled():
-            self.waiting.popleft()
+            self.waiting.popleft().settle(None)
         if not self.waiting or len(self.running) == self.limits.requests:
             return False
         request = self.waiting[0]
@@ -103,14 +105,19 @@ class Scheduler:
             return False
         history = request.history()
         end, dropped_at = trie.enter(self.cache.root, history), request.timeline.dropped_at(len(history))
-        for tickets in (trie.read(end), np.zeros(len(history), np.int64))[request.cold :]:
+        tickets = trie.read(end)
+        restore = plan_restore(request.timeline, dropped_at, tickets, pages.valid(tickets))
+        request.cold |= peak_pages(restore.queries, dropped_at, restore.pages.values()) > pages.count
+        if request.cold:
+            tickets[:] = UNWRITTEN
             restore = plan_restore(request.timeline, dropped_at, tickets, pages.valid(tickets))
-            if pages_needed(restore.queries, dropped_at, list(restore.pages.values())).max() <= pages.count:
-                break
-            request.cold = True
         unshared = [until for page, until in restore.pages.items() if not pages.pins[page]]
         # A page to spare for each running request, or the next few tokens would preempt this one.
-        request.pages_awaited = int(pages_needed(restore.queries, dropped_at, unshared).max()) + len(self.running)
+        request.pages_awaited = peak_pages(restore.queries, dropped_at, unshared) + len(self.running)
+        # A warm request would rather wait than evict what those behind it have come back for, since each of them would
+        # then evict the next. A cold one must evict something in any case.
+        awaited = self._awaited_pages() - restore.pages.keys()
+        request.pages_awaited += len(awaited) if unshared else 0
         if self.running and pages.unpinned < request.pages_awaited:
             trie.leave(end)
             return False
@@ -118,3 +125,12 @@ class Scheduler:
             np.maximum(request.fates, restore.fates, out=request.fates)
         self.running.append(Sequence(self.waiting.popleft(), self.cache, end, tickets, restore))
         return True
+
+    def _awaited_pages(self) -> set[int]:
+        """The unpinned pages of the idle conversations that the next few waiting requests continue."""
+        idle, pins, awaited = self.cache.idle, self.cache.pages.pins, set[int]()
+        for request in islice(self.waiting, 1, 1 + self.limits.requests):
+            if request.continues is None:
+                request.continues = self.cache.touch(request.prompt)
+            awaited.update(*(idle[node].pages for node in request.continues if node in idle))
+        return {page for page in awaited if not pins[page]}

@@ -3,16 +3,18 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from akvjax.errors import InputError
 from akvjax.serving.request import Sampling
 
 _Stop = Annotated[str, Field(max_length=1024)]
+_OR_ONE = BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | list[str])
 
-# OpenAI's and SGLang's fields that are not implemented, with the values at which they change nothing.
+# OpenAI's, SGLang's and vLLM's fields that are not implemented, with the values at which they change nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
+    "use_beam_search": (False,),
     "best_of": (1,),
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
@@ -30,6 +32,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["continue_final_message", "no_stop_trim", "include_stop_str_in_output", "echo"], (False,)),
     **dict.fromkeys(["regex", "ebnf", "json_schema", "structured_outputs", "stop_regex", "bad_words"], ("", [])),
     **dict.fromkeys(["reasoning_effort", "verbosity", "audio", "web_search_options", "chat_template"], ()),
+    **dict.fromkeys(["guided_json", "guided_choice", "guided_regex", "guided_grammar", "allowed_token_ids"], ()),
+    **dict.fromkeys(["input_ids", "truncate_prompt_tokens", "max_new_tokens", "sampling_params"], ()),
     **dict.fromkeys(["custom_logit_processor", "lora_path", "cache_salt", "drop_rule", "cache_policy"], ()),
 }
 _NEAR_MISS = re.compile(r"drops?(messages?|msgs?|rules?)?|repos(ition)?s?|caches?(ops|operations|polic(y|ies))?")
@@ -54,13 +58,13 @@ class ChatRequest(BaseModel):
     drop_message: Any = Field(None, examples=[{"3": [1, 2]}])
     reposition: Any = Field(None, examples=[[3]])
     max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] | None = None
+    stop: Annotated[list[_Stop], Field(max_length=64), _OR_ONE] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     logprobs: bool | None = None
@@ -77,15 +81,13 @@ class ChatRequest(BaseModel):
             if name in _UNSUPPORTED:
                 if value not in _UNSUPPORTED[name]:
                     raise InputError(f"{name}={value!r:.80} is not supported. Leave {name} out.", param=name)
+            elif name == "extra_body":
+                raise InputError("extra_body is a client's option. In JSON, put its fields at the top.", param=name)
             elif _NEAR_MISS.fullmatch(re.sub(r"[\s_-]", "", name.lower())):
                 raise InputError(f"There is no field {name!r}. Use cache, or drop_message and reposition.", param=name)
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs. Set logprobs to true.", param="top_logprobs")
         return self
-
-    @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     @property
     def sampling(self) -> Sampling:

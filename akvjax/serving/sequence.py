@@ -2,13 +2,12 @@
 
 import secrets
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 
 import numpy as np
 
 from akvjax.attention.plan import PAGE, PlanBuilder, extended, slices_seen_by
-from akvjax.cache.history import History, require_within
+from akvjax.cache.history import History, integers, require_within
 from akvjax.cache.timeline import Timeline
 from akvjax.errors import InputError, position_limit_error
 from akvjax.models.config import Config
@@ -31,6 +30,12 @@ class Request:
         if not len(prompt):
             raise InputError("The history is empty. Append at least one token.")
         require_within(prompt.tokens, config.vocab_size, "Token id", "the model's vocabulary")
+        require_within(
+            integers(sampling.stop_token_ids, "stop_token_ids"),
+            config.vocab_size,
+            "Stop token id",
+            "the model's vocabulary",
+        )
         self.prompt, self.sampling, self.on_token = prompt, sampling, on_token
         self.timeline = Timeline(prompt)
         self.max_tokens = _max_tokens(prompt, self.timeline, sampling.max_tokens, config.max_positions, pages)
@@ -42,16 +47,20 @@ class Request:
         self.cold = False
         """Whether to ignore the cache, because what matches there takes more pages than the pool has."""
         self.pages_awaited = 0
+        """While it waits: how many unpinned pages make it worth matching again."""
+        self.continues: list[trie.Node] | None = None
+        """While it waits: the idle conversations on its path, once they have been looked up."""
 
     def history(self) -> History:
         return self.prompt.append([token.id for token in self.tokens])
 
-    def settle(self, outcome: Completion | Exception) -> None:
-        with suppress(InvalidStateError):  # it was cancelled meanwhile
-            if isinstance(outcome, Exception):
-                self.future.set_exception(outcome)
-            else:
+    def settle(self, outcome: Completion | Exception | None) -> None:
+        """End the request. If it was cancelled, which needs no outcome, this tells those who wait for it."""
+        if self.future.set_running_or_notify_cancel():
+            if isinstance(outcome, Completion):
                 self.future.set_result(outcome)
+            else:
+                self.future.set_exception(outcome)
 
 
 def _max_tokens(prompt: History, timeline: Timeline, asked: int | None, limit: int, pages: int) -> int:
@@ -67,8 +76,8 @@ def _max_tokens(prompt: History, timeline: Timeline, asked: int | None, limit: i
     if room < (asked or 1):
         peak = needed.max() if asked else needed[: -(-len(prompt) // PAGE)].max()
         raise InputError(
-            f"This needs {peak * PAGE} cache slots at its peak, but the pool has {pages * PAGE}. Drop more, lower "
-            "max_tokens, or raise max_total_tokens.",
+            f"This needs {peak * PAGE} cache slots at its peak, in whole pages of {PAGE}, but the pool has "
+            f"{pages * PAGE}. Drop more, lower max_tokens, or raise max_total_tokens.",
             code="context_length_exceeded",
         )
     return min(wanted, room)

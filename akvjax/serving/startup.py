@@ -14,10 +14,8 @@ from akvjax.models import checkpoint
 from akvjax.models.config import Config
 from akvjax.models.decoder import Decoder
 
-_CPU_TOKENS, _CPU_SHARE = (
-    65_536,
-    0.5,
-)  # by default, a pool in main memory has this many slots, or this share of what is free
+# By default a pool in main memory has this many slots, or this share of what is free.
+_CPU_TOKENS, _CPU_SHARE = 65_536, 0.5
 _DEVICE_FRACTION = 0.85
 
 

@@ -52,6 +52,7 @@ def test_order_matters():
     [
         (lambda: TEN.drop([10]), "index 10 is outside the 10 tokens"),
         (lambda: TEN.drop(range(-1, 3)), "index -1"),
+        (lambda: History([5, 6, 7]), "takes no arguments"),
         (lambda: TEN.drop([True]), "integers"),
         (lambda: TEN.append([1.5]), "integers"),
         (lambda: TEN.append("text"), "integers"),

@@ -1,5 +1,7 @@
 """The engine's answers equal `replay`'s, whatever is cached."""
 
+from concurrent.futures import wait
+
 import numpy as np
 import pytest
 
@@ -145,6 +147,12 @@ def test_dropped_spans_are_evicted_before_an_idle_conversation(tight):
     assert tight.generate(idle, greedy(1)).usage.computed_tokens == 1
 
 
+def test_turns_sent_together_do_not_evict_one_another(engine):
+    # The pool holds eight conversations of 450 active tokens, but not if several are also taking in 220 more.
+    for histories in zip(*(rolling(seed, 8, size=220) for seed in range(1, 9)), strict=True):
+        assert max(each.usage.computed_tokens for each in engine.generate(histories, greedy(8))) <= 230
+
+
 def test_the_least_recently_used_conversation_is_evicted_first(tight):
     first, second, third = (History().append(fresh(seed, 79)) for seed in range(3))
     for history in (first, second, first, third):
@@ -189,6 +197,7 @@ def test_a_cancelled_request_gives_its_pages_back(model, engine, steps):
         engine.step()
     assert future.cancel()
     assert not engine.step()
+    assert wait([future], timeout=0).done
     assert engine.pinned_tokens == 0
     assert_continues(model, history, engine.generate(history, greedy(2)))
 
@@ -211,6 +220,16 @@ def test_a_failing_callback_fails_its_own_request_alone(engine):
     failing = engine.submit(history, greedy(5), lambda token: 1 / 0)
     assert len(engine.generate(history, greedy(5)).tokens) == 5
     assert isinstance(failing.exception(timeout=0), ZeroDivisionError)
+
+
+def test_a_callback_may_submit_but_not_wait(engine):
+    history, chained = History().append(fresh(0, 5)), []
+    waiting = engine.submit(history, greedy(2), lambda token: engine.generate(history))
+    engine.submit(history, greedy(2)).add_done_callback(lambda _: chained.append(engine.submit(history, greedy(3))))
+    while engine.step():
+        pass
+    assert "Use submit" in str(waiting.exception(timeout=0))
+    assert len(chained[0].result(timeout=0).tokens) == 3
 
 
 def test_a_flush_empties_the_trie(engine):

@@ -16,7 +16,7 @@ from tests.serving import servers
 
 pytestmark = pytest.mark.slow
 
-POOL = 4096
+POOL = 6144
 WEIGHT_BYTES, SLOT_BYTES = 135e6 * 2, 30 * 2 * 3 * 64 * 2
 
 
@@ -64,7 +64,9 @@ def test_conformance_cold_and_warm(template, dtype, tolerance):
 
     with servers.in_thread(engine, template) as url:
         for case in cases:
-            assert template.spans(case["request"]["messages"]) == list(map(tuple, case["expected"]["message_spans"]))
+            assert template.spans(case["request"]["messages"]) == [
+                range(*span) for span in case["expected"]["message_spans"]
+            ]
             engine.flush()
             assert (check(case), check(case)) == (case["expected"]["prompt_tokens"], 1)
         for case in cases:  # each on what the others left

@@ -56,6 +56,7 @@ def test_the_step_holds_no_weights_and_copies_no_pool(engine):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"max_total_tokens": 1e3}, "Give an integer"),
         ({"max_total_tokens": 3}, "max_total_tokens is 3"),
         ({"max_total_tokens": 2**30}, "GB is free. Lower max_total_tokens"),
         ({"mem_fraction_static": 1e-9}, "no room for a pool"),

@@ -62,7 +62,7 @@ def _kernel(dtype: np.dtype) -> ffi.Kernel:
     sources = ffi.fingerprint(kernel, schedule, plan_module)
 
     def worker(frame: int, phase: int, share: int, shares: int) -> None:
-        assert sources
+        assert sources  # puts the fingerprint in the closure
         pool, output = result(frame, 0, dtype, 4), result(frame, 1, np.float32, 3)
         sums, results = result(frame, 2, np.float32, 3), result(frame, 3, np.float32, 2)
         counter = result(frame, 4, np.int32, 1)

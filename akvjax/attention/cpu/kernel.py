@@ -187,12 +187,8 @@ def do_wide(batch: Batch, job: Job, work: Scratch, results: np.ndarray) -> None:
 @inner
 def _gather(batch: Batch, job: Job, work: Scratch, index: int, origin: int) -> tuple[int, int]:
     """Fill the scratch block from slice `index` on. Gives the first slice left out, and the number of keys."""
-    count, slices, keys, values = (
-        0,
-        batch.slices[: job.stop_slice],
-        batch.pool[0, job.kv_head],
-        batch.pool[1, job.kv_head],
-    )
+    keys, values = batch.pool[0, job.kv_head], batch.pool[1, job.kv_head]
+    count, slices = 0, batch.slices[: job.stop_slice]
     while index < len(slices) and count + slices[index, LENGTH] <= _BLOCK:
         _prefetch_slice(keys, slices, index + _AHEAD)
         _prefetch_slice(values, slices, index + _AHEAD)
