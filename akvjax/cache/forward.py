@@ -133,8 +133,11 @@ def _attend_to_cache(
         one, position = token[0][None], token[1][None, None]
         old = reference.score(one, cached_keys, position - cache.positions, cache.live, window)
         new = reference.score(one, keys, position - positions, real, window)
-        old, new = jnp.split(jax.nn.softmax(jnp.concatenate([old, new], -1)), [cache.capacity], -1)
-        return (reference.mix(old, cached_values) + reference.mix(new, values))[0]
+        # One softmax over both, without the copies that joining them would take.
+        peak = jax.lax.stop_gradient(jnp.maximum(old.max(-1, keepdims=True), new.max(-1, keepdims=True)))
+        old, new = jnp.exp(old - peak), jnp.exp(new - peak)
+        total = old.sum(-1, keepdims=True) + new.sum(-1, keepdims=True)
+        return ((reference.mix(old, cached_values) + reference.mix(new, values)) / total)[0]
 
     # In batches, so that a long input needs no tokens × slots array.
     return jax.lax.map(attend_one, (query, positions), batch_size=2 * TILE), (keys, values)

@@ -22,6 +22,9 @@ from akvjax.serving.scheduler import Limits, Step
 
 # With the CPU kernels, XLA keeps to the calling thread: its own threads would take cores from theirs.
 _ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
+# The sizes to compile for. A size of step takes a second or more, so where padding is cheap they are far apart.
+_TOKENS = 1, 8, 32, 128, 256, 512, 1024, 2048, 4096, 8192
+_ROWS = 1, 2, 4, 8, 16, 32, 64, 128, 256
 
 
 class Runner:
@@ -52,9 +55,10 @@ class Runner:
 
             compute, choose = jax.jit(compute, donate_argnames="pools"), jax.jit(choose)
             forwards = {
-                n: start(compute, self._weights, self._pools, *self._inputs(Step(), n)) for n in _sizes(limits.tokens)
+                n: start(compute, self._weights, self._pools, *self._inputs(Step(), n))
+                for n in _sizes(_TOKENS, limits.tokens)
             }
-            choosers = {n: start(choose, self._head, hidden, Options.of([], n)) for n in _sizes(limits.requests)}
+            choosers = {n: start(choose, self._head, hidden, Options.of([], n)) for n in _sizes(_ROWS, limits.requests)}
         self._forwards = {size: compiling.result() for size, compiling in forwards.items()}
         self._choosers = {size: compiling.result() for size, compiling in choosers.items()}
 
@@ -83,9 +87,8 @@ class Runner:
         return np.stack([padded(step.token_ids, size), padded(step.indices, size)]), plan, rows
 
 
-def _sizes(most: int) -> list[int]:
-    """The sizes to compile for. Each takes a second or more, so where padding is cheap they are far apart."""
-    return [*(size for size in (1, 8, 32, 128, 256, 512, 1024, 2048, 4096, 8192) if size < most), most]
+def _sizes(sizes: tuple[int, ...], most: int) -> list[int]:
+    return [*(size for size in sizes if size < most), most]
 
 
 def forward(

@@ -45,8 +45,15 @@ def sample(logits: Float[Array, "row vocab"], options: Options) -> Choices:
     scores = lax.cond((temperature >= _COLDEST).any(), lambda: _perturbed(logits - peak, options), lambda: logits)
     shape = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
     top = lax.cond(top_logprobs.any(), lambda: lax.top_k(logits, shape[1])[1], lambda: jnp.zeros(shape, jnp.int32))
-    ids = jnp.concatenate([lax.argmax(scores, 1, jnp.int32)[:, None], top], axis=1)
+    ids = jnp.concatenate([_argmax(scores), top], axis=1)
     return Choices(ids, jnp.take_along_axis(logits, ids, axis=1) - peak - log_total)
+
+
+def _argmax(scores: Float[Array, "row vocab"]) -> Int[Array, "row 1"]:
+    """As two plain reductions, which XLA vectorises on a CPU. A row with a NaN gives its last column."""
+    last = scores.shape[1] - 1
+    columns = jnp.where(scores == scores.max(-1, keepdims=True), jnp.arange(last + 1, dtype=jnp.float32), last)
+    return columns.min(-1, keepdims=True).astype(jnp.int32)
 
 
 def _perturbed(logits: Float[Array, "row vocab"], options: Options) -> Float[Array, "row vocab"]:

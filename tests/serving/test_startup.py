@@ -69,3 +69,12 @@ def test_the_step_holds_no_weights_and_copies_no_pool(engine):
 def test_bad_options_are_named(folder, options, message):
     with pytest.raises(akv.InputError, match=message):
         akv.Engine(folder, load_format="dummy", **options)
+
+
+def test_a_model_that_overflows_the_pool_fails_its_request(folder):
+    model = akv.load(folder, "bfloat16", load_format="dummy")
+    loud = model.layers[0].replace(qkv=jax.tree.map(lambda weight: weight * 1e6, model.layers[0].qkv))
+    engine = akv.Engine(model.replace(layers=(loud, *model.layers[1:])), **SMALL)
+    with pytest.raises(FloatingPointError, match="float32"):
+        engine.generate(HISTORY, GREEDY)
+    assert engine.pinned_tokens == 0
