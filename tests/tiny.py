@@ -80,3 +80,17 @@ def assert_continues(model, history, completion, tolerance=1e-4):
     expected = np.asarray(jax.nn.log_softmax(logits))[len(history) - 1 : -1]
     np.testing.assert_allclose(completion.logprobs, expected[np.arange(len(ids)), ids], atol=tolerance, rtol=0)
     np.testing.assert_allclose(completion.logprobs, expected.max(-1), atol=2 * tolerance, rtol=0)
+
+
+def fresh(seed, length):
+    return np.random.default_rng(seed).integers(2, VOCAB, length).tolist()
+
+
+def rolling(seed, turns, size=20):
+    """The turns of a conversation that keeps its first ten tokens and its last two turns."""
+    history = akv.History().append(fresh(seed, 10))
+    for turn in range(turns):
+        history = history.append(fresh(1000 * seed + turn + 1, size))
+        if turn >= 2:
+            history = history.drop(range(len(history) - 3 * size, len(history) - 2 * size)).repos()
+        yield history

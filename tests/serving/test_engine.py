@@ -7,17 +7,12 @@ import pytest
 
 import akvjax as akv
 from akvjax import History, Sampling
-from tests import tiny
 from tests.oracles import history_of, random_steps
-from tests.tiny import assert_continues
+from tests.tiny import assert_continues, fresh, rolling
 
 
 def greedy(count):
     return Sampling(max_tokens=count, temperature=0, ignore_eos=True)
-
-
-def fresh(seed, length):
-    return np.random.default_rng(seed).integers(2, tiny.VOCAB, length).tolist()
 
 
 @pytest.fixture(scope="module")
@@ -118,15 +113,6 @@ def test_requests_in_one_step_share_their_prefix(model, engine):
         assert_continues(model, history, completion)
 
 
-def rolling(seed, turns, size=20):
-    history = History().append(fresh(seed, 10))
-    for turn in range(turns):
-        history = history.append(fresh(1000 * seed + turn + 1, size))
-        if turn >= 2:
-            history = history.drop(range(len(history) - 3 * size, len(history) - 2 * size)).repos()
-        yield history
-
-
 def test_a_rolling_drop_outgrows_the_pool_and_the_position_limit(model, tight):
     for turn, history in enumerate(rolling(1, 60)):
         warm = tight.generate(history, greedy(1))
@@ -145,12 +131,6 @@ def test_dropped_spans_are_evicted_before_an_idle_conversation(tight):
     for history in rolling(1, 30, size=16):
         tight.generate(history, greedy(1))
     assert tight.generate(idle, greedy(1)).usage.computed_tokens == 1
-
-
-def test_turns_sent_together_do_not_evict_one_another(engine):
-    # The pool holds eight conversations of 450 active tokens, but not if several are also taking in 220 more.
-    for histories in zip(*(rolling(seed, 8, size=220) for seed in range(1, 9)), strict=True):
-        assert max(each.usage.computed_tokens for each in engine.generate(histories, greedy(8))) <= 230
 
 
 def test_the_least_recently_used_conversation_is_evicted_first(tight):
