@@ -23,17 +23,18 @@ def model(folder):
 
 
 @pytest.fixture(scope="session")
+def template(folder):
+    return akv.ChatTemplate(folder)
+
+
+@pytest.fixture(scope="session")
 def roomy_engine(model):
     return akv.Engine(model, max_total_tokens=4096, max_running_requests=8, chunked_prefill_size=128)
 
 
 @pytest.fixture
 def engine(roomy_engine):
-    """An engine with an empty cache, which the test must leave with no page pinned or lost."""
-    roomy_engine.flush()
-    yield roomy_engine
-    roomy_engine.check()
-    assert roomy_engine.pinned_tokens == 0
+    yield from tiny.lend(roomy_engine)
 
 
 @pytest.fixture

@@ -60,6 +60,14 @@ def write_tokenizer(folder, template=CHATML, added=()):
     return folder
 
 
+def lend(engine):
+    """For a fixture: the engine with an empty cache, which the test must leave with no page pinned or lost."""
+    engine.flush()
+    yield engine
+    engine.check()
+    assert engine.pinned_tokens == 0
+
+
 def stepwise(model, steps, capacity=256):
     """Apply steps one by one. Gives the cache and every token's logits."""
     cache, rows = akv.KVCache.empty(model.config, capacity), []

@@ -35,15 +35,10 @@ def message_spans(ids: Int[np.ndarray, "token"], messages: list[Message], tokeni
     spans: list[Span] = []
     for role, (start, stop) in blocks:
         first = len(spans)
-        results = (
-            list(takewhile(_is_result, (messages[index] for index in range(first, len(messages)))))
-            if role == "user"
-            else []
-        )
-        if results:
-            spans += pairwise(
-                [start, *(start + cut for cut in _cuts(ids[start:stop].tolist(), results, tokenizer)), stop]
-            )
+        remaining = (messages[index] for index in range(first, len(messages)))
+        if role == "user" and (results := list(takewhile(_is_result, remaining))):
+            cuts = _cuts(ids[start:stop].tolist(), results, tokenizer)
+            spans += pairwise([start, *(start + cut for cut in cuts), stop])
         elif first < len(messages) and role == messages[first]["role"]:
             spans.append((start, stop))
         else:
@@ -63,12 +58,10 @@ def _cuts(block: list[int], results: list[Message], tokenizer: Tokenizer) -> lis
     counts = list(accumulate(result["content"].count(_RESULT_END) + 1 for result in results))
     if counts[-1] != len(ends):
         raise _refusal(f"it does not close each tool result with {_RESULT_END}")
-    cuts = [0]
-    for count in counts[:-1]:  # a token that straddles two results goes with its first character
-        cuts.append(
-            bisect_left(range(len(block)), ends[count - 1], key=lambda n: len(tokenizer.decode(block[:n], False)))
-        )
-    return cuts[1:]
+    return [  # a token that straddles two results goes with its first character
+        bisect_left(range(len(block)), ends[count - 1], key=lambda n: len(tokenizer.decode(block[:n], False)))
+        for count in counts[:-1]
+    ]
 
 
 def _refusal(reason: str) -> InputError:

@@ -63,7 +63,7 @@ class Engine:
         self.config = model.config if isinstance(model, Decoder) else load_config(model, dtype)
         self.backend = startup.choose_backend(attention_backend, self.config)
         """The name of the attention back end in use."""
-        model = startup.prepare_model(model, dtype, load_format, self.backend)
+        model = startup.prepare_model(model, self.config, dtype, load_format, self.backend)
         pool_dtype = startup.pool_dtype(self.config)
         self._pages = startup.count_pages(model, pool_dtype, max_total_tokens, mem_fraction_static)
         tiles = max_running_requests + 4 * -(-chunked_prefill_size // TILE)

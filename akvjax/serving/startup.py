@@ -39,7 +39,9 @@ def choose_backend(name: str, config: Config) -> str:
     return backends.choose(name, check)
 
 
-def prepare_model(model: Decoder | checkpoint.Source, dtype: DTypeLike, load_format: str, backend: str) -> Decoder:
+def prepare_model(
+    model: Decoder | checkpoint.Source, config: Config, dtype: DTypeLike, load_format: str, backend: str
+) -> Decoder:
     """The model as the back end wants it. One that was passed in is left as it is."""
     if backend != "cpu":
         return model if isinstance(model, Decoder) else checkpoint.load(model, dtype, load_format=load_format)
@@ -47,7 +49,7 @@ def prepare_model(model: Decoder | checkpoint.Source, dtype: DTypeLike, load_for
 
     if isinstance(model, Decoder):
         return packed(model)
-    return packed(checkpoint.load(model, checkpoint.load_config(model, dtype).dtype, load_format=load_format))
+    return packed(checkpoint.load(model, config.dtype, load_format=load_format))
 
 
 def release_compiler_memory() -> None:

@@ -2,15 +2,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from akvjax import ChatTemplate
 from akvjax.chat.reply import Reply
 
 PIECES = st.lists(st.sampled_from([" the", " quick", "t", "he", " ", "海", "🦊"]), max_size=12).map("".join)
 
 
 @pytest.fixture(scope="module")
-def tokenizer(folder):
-    return ChatTemplate(folder).tokenizer
+def tokenizer(template):
+    return template.tokenizer
 
 
 @given(text=PIECES, stop=PIECES, cut=st.integers(1, 5))

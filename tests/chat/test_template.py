@@ -22,11 +22,6 @@ AGENT = [
 ]
 
 
-@pytest.fixture(scope="module")
-def template(folder):
-    return ChatTemplate(folder)
-
-
 def texts(template, messages):
     ids = template.history(messages).tokens
     return [template.tokenizer.decode(ids[span].tolist(), False) for span in template.spans(messages)]

@@ -8,7 +8,7 @@ import pytest
 import akvjax as akv
 from akvjax import History, Sampling
 from tests.oracles import history_of, random_steps
-from tests.tiny import assert_continues, fresh, rolling
+from tests.tiny import assert_continues, fresh, lend, rolling
 
 
 def greedy(count):
@@ -22,9 +22,7 @@ def small_engine(model):
 
 @pytest.fixture
 def tight(small_engine):
-    small_engine.flush()
-    yield small_engine
-    assert small_engine.pinned_tokens == 0
+    yield from lend(small_engine)
 
 
 def run_checked(engine, histories, count):

@@ -21,11 +21,6 @@ OPS = [{"after": 2, "drop": [1], "reposition": False}, {"after": 3, "drop": [0, 
 
 
 @pytest.fixture(scope="module")
-def template(folder):
-    return akv.ChatTemplate(folder)
-
-
-@pytest.fixture(scope="module")
 def url(roomy_engine, template):
     with servers.in_thread(roomy_engine, template) as url:
         yield url
