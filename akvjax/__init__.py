@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from akvjax.serving.engine import Engine
     from akvjax.serving.request import Sampling
     from akvjax.serving.server import serve
+    from akvjax.serving.service import Service
 
 __all__ = [
     "ChatTemplate",
@@ -29,6 +30,7 @@ __all__ = [
     "InputError",
     "KVCache",
     "Sampling",
+    "Service",
     "append",
     "compact",
     "drop",
@@ -49,10 +51,13 @@ _EXPORTS = {
     "serving.engine": ("Engine",),
     "serving.request": ("Sampling",),
     "serving.server": ("serve",),
+    "serving.service": ("Service",),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "agent":
+        return import_module("akvjax.agent")
     for module, names in _EXPORTS.items():
         if name in names:
             return getattr(import_module(f"akvjax.{module}"), name)

@@ -35,6 +35,9 @@ def serve(
     load_format: Annotated[str, Option(help="auto, safetensors, or dummy for random weights.")] = "auto",
     tokenizer_path: Annotated[str | None, Option(help="Take the tokenizer and chat template from here.")] = None,
     served_model_name: Annotated[str | None, Option(help="The name in responses and /v1/models.")] = None,
+    cache_policy: Annotated[
+        str | None, Option(help="For requests with no cache field: rolling_drop:KEEP, or a cache_policy in JSON.")
+    ] = None,
 ) -> None:
     """Serve a model over OpenAI's chat API, with cache operations."""
     from akvjax.serving import server
@@ -45,7 +48,7 @@ def serve(
 
 @app.command()
 def demo(
-    model: Annotated[str, Argument(help="A model with a ChatML template.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: Annotated[str, Argument(help="An instruction-tuned model.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
 ) -> None:
     """Play one agent conversation with full context, trimmed text and rolling drop, and compare them."""
     from akvjax.demo import run_demo

@@ -14,6 +14,7 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from akvjax.agent import CachePolicy, EachResult, KeepResults, Trim
 from akvjax.cache.history import History
 from akvjax.chat.messages import Message
 from akvjax.chat.template import ChatTemplate
@@ -64,23 +65,17 @@ def _read_log(port: str) -> str:
     return " ".join([f"Log of {port}.", *lines, news])
 
 
-def _results(messages: list[Message]) -> list[int]:
-    return [index for index, message in enumerate(messages) if message["role"] == "tool"]
-
-
 def full_context(template: ChatTemplate, messages: list[Message]) -> History:
     return template.history(messages)
 
 
 def trimmed_text(template: ChatTemplate, messages: list[Message]) -> History:
-    old = _results(messages)[:-KEEP]
-    return template.history([message | {"content": ""} if i in old else message for i, message in enumerate(messages)])
+    return template.history(Trim(KEEP, placeholder="").apply(messages))
 
 
 def rolling_drop(template: ChatTemplate, messages: list[Message]) -> History:
-    results = _results(messages)
-    pairs = zip(results, results[KEEP:], strict=False)
-    return template.history(messages, [{"after": new, "drop": [old], "reposition": True} for old, new in pairs])
+    policy = CachePolicy(selector=KeepResults(KEEP), reposition=EachResult())
+    return template.history(messages, policy.operations(messages))
 
 
 Way = Callable[[ChatTemplate, list[Message]], History]

@@ -1,6 +1,8 @@
 """The error for input that cannot be honoured, and the checks that raise it."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from types import UnionType
 from typing import Any, cast
@@ -13,6 +15,16 @@ class InputError(ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+@contextmanager
+def naming(param: str | None) -> Iterator[None]:
+    """Within this, an `InputError` that names no field is about `param`."""
+    try:
+        yield
+    except InputError as error:
+        error.param = error.param or param
+        raise
 
 
 def position_limit_error(

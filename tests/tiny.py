@@ -25,6 +25,7 @@ CONFIG = {
     "max_position_embeddings": 1024,
     "eos_token_id": 1,
 }
+TEXT = "system user assistant tool the quick brown fox jumps over lazy dogs while rain keeps falling >\n<"
 CHATML = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nBe brief.<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -44,19 +45,18 @@ def write_config(folder, **changes):
     return folder
 
 
-def write_tokenizer(folder, template=CHATML, added=()):
+def write_tokenizer(folder, template=CHATML, added=(), special=(), texts=(TEXT,), vocab=VOCAB, bos=""):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special, alphabet = ["<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+    special, alphabet = ["<|im_start|>", "<|im_end|>", *special], pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+        vocab_size=vocab, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
-    text = "system user assistant tool the quick brown fox jumps over lazy dogs while rain keeps falling >\n<"
-    tokenizer.train_from_iterator([text], trainer)
+    tokenizer.train_from_iterator(texts, trainer)
     tokenizer.add_tokens(list(added))
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "TokenizersBackend", "chat_template": template, "eos_token": "<|im_end|>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"bos_token": ""}))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"bos_token": bos}))
     return folder
 
 

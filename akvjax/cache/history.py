@@ -1,8 +1,8 @@
 """`History`: the tokens and cache operations so far, as a hashable value in a normal form."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -28,6 +28,14 @@ class Repos(NamedTuple):
 
 
 Operation = Drop | Repos
+
+
+class Edit(NamedTuple):
+    """Just before index `at`, drop `spans`, and then repos if asked."""
+
+    at: int
+    spans: Sequence[Span]
+    repos: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,40 +76,39 @@ class History:
 
     def append(self, token_ids: Iterable[int]) -> Self:
         """Add tokens at the next positions."""
-        ids = integers(token_ids, "token ids")
-        require_within(ids, 2**31, "Token id", "the range of token ids")
-        next_position = self.next_position + len(ids)
-        return replace(
-            self,
-            _ids=self._ids + ids.astype(np.int32).tobytes(),
-            active_tokens=self.active_tokens + len(ids),
-            next_position=next_position,
-            peak_position=max(self.peak_position, next_position),
-        )
+        return self.extend(token_ids, ())
 
     def drop(self, indices: Iterable[int]) -> Self:
         """Hide the tokens at these indices from later ones. No position changes."""
-        dropped, fresh = list(self._dropped), []
-        for span in spans_within(indices, len(self)):
-            fresh += _cover(dropped, span)
-        if not fresh:
-            return self
-        active = self.active_tokens - sum(stop - start for start, stop in fresh)
-        earlier, spans = _joined(self.operations, len(self), fresh)
-        return replace(
-            self, operations=(*earlier, Drop(len(self), spans)), active_tokens=active, _dropped=tuple(dropped)
-        )
+        return self.extend((), [Edit(len(self), spans_within(indices, len(self)), False)])
 
     def repos(self) -> Self:
         """Move the r active entries to positions 0..r-1, and continue from position r."""
-        if self.next_position == self.active_tokens:
-            return self
-        operations, now = self.operations, Repos(len(self))
-        match operations[-2:]:
-            case (Repos(at), Drop(_, spans)) if at == now.at:  # no token saw the earlier repos
-                earlier, spans = _joined(operations[:-2], at, spans)
-                operations = (*earlier, Drop(at, spans))
-        return replace(self, operations=(*operations, now), next_position=self.active_tokens)
+        return self.extend((), [Edit(len(self), (), True)])
+
+    def extend(self, token_ids: Iterable[int], edits: Iterable[Edit]) -> Self:
+        """Add tokens with operations among them, in order. Unlike a chain of calls, this copies the tokens once."""
+        ids = integers(token_ids, "token ids")
+        require_within(ids, 2**31, "Token id", "the range of token ids")
+        operations, dropped = list(self.operations), list(self._dropped)
+        length, active, position, peak = len(self), self.active_tokens, self.next_position, self.peak_position
+        for at, spans, repos in (*edits, Edit(length + len(ids), (), False)):
+            if at < length or not all(0 <= start <= stop <= at for start, stop in spans):
+                raise InputError(f"The edit at {at} is out of order, or drops tokens that do not come before it.")
+            length, active, position = at, active + at - length, position + at - length
+            peak = max(peak, position)
+            if fresh := [part for span in spans if span[0] < span[1] for part in _cover(dropped, span)]:
+                active -= sum(stop - start for start, stop in fresh)
+                _add_drop(operations, at, fresh)
+            if repos and position != active:
+                match operations[-2:]:
+                    case [Repos(earlier), Drop(_, since)] if earlier == at:  # no token saw the earlier repos
+                        del operations[-2:]
+                        _add_drop(operations, at, since)
+                operations.append(Repos(at))
+                position = active
+        tokens = self._ids + ids.astype(np.int32).tobytes()
+        return type(self)(tokens, tuple(operations), active, position, peak, tuple(dropped))
 
 
 def integers(values: Any, name: str) -> Int[np.ndarray, "token"]:
@@ -151,13 +158,12 @@ def _cover(edges: list[int], span: Span) -> list[Span]:
     return [(start, stop) for start, stop in gaps if start < stop]
 
 
-def _joined(
-    operations: tuple[Operation, ...], at: int, spans: Iterable[Span]
-) -> tuple[tuple[Operation, ...], tuple[Span, ...]]:
-    """Take a closing drop at `at` off `operations`, and merge its spans with these."""
+def _add_drop(operations: list[Operation], at: int, spans: Iterable[Span]) -> None:
+    """Add a drop, merged with the last operation if that is a drop at the same index."""
     edges: list[int] = []
     if operations and isinstance(last := operations[-1], Drop) and last.at == at:
-        operations, edges = operations[:-1], [edge for span in last.spans for edge in span]
+        edges = [edge for span in last.spans for edge in span]
+        operations.pop()
     for span in spans:
         _cover(edges, span)
-    return operations, _pairs(edges)
+    operations.append(Drop(at, _pairs(edges)))

@@ -1,66 +1,127 @@
-"""OpenAI's messages, in all the shapes that clients send, brought to the one that chat templates read."""
+"""OpenAI's messages and tools, in all the shapes that clients send, brought to one."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from akvjax.errors import InputError
 
-Message = dict[str, Any]
+Json = dict[str, Any]
+Message = Json
+"""Once read, it has a role and a string as content, and no nulls. Its calls' arguments are parsed."""
+
+THINK_BLOCK = re.compile(r"(?P<tag>\s*<think>)?+(?P<reasoning>.*?)</think>\n*", re.DOTALL)
+"""Reasoning at the start of an assistant's content. The tag is missing where the prompt wrote it."""
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_THINK_BLOCK = re.compile(r"(?:\s*<think>)?+\n*+(.*?)</think>\n*", re.DOTALL)  # a prompt may have opened it
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_REASONING = "reasoning_content", "reasoning", "thinking"
+_TOOL_NAME = re.compile(r'[^\s<>"\\]{1,256}')
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def normalise(message: Any, where: str, template: str, control_tokens: list[str]) -> Message:
-    """One message, for the template with this source. `where` names it in errors."""
+def read_messages(messages: Any, field: str = "messages") -> list[Message]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence):
+        raise InputError(f"{field} is {messages!r:.80}. Give a list of messages.", param=field)
+    if not messages:
+        raise InputError(f"{field} is empty. Give at least one.", param=field)
+    return [_message(plain(message), f"{field}[{index}]") for index, message in enumerate(messages)]
+
+
+def read_tools(tools: Any) -> list[Json]:
+    names = set()
+    for number, tool in enumerate(tools or ()):
+        where = f"tools[{number}]"
+        match tool:
+            case {"function": {"name": str(name)} as function} if tool.get("type", "function") == "function":
+                require_text(tool, where)
+            case _:
+                shape = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
+                raise InputError(f"{where} is {tool!r:.80}. Give it in the form {shape}.", param=where)
+        if name in names or not _TOOL_NAME.fullmatch(name):
+            problem = f"{where} is named {name!r:.80}. Give it a name of its own, with no spaces, quotes or brackets."
+            raise InputError(problem, param=f"{where}.function.name")
+        if not isinstance(function.get("parameters") or {}, dict):
+            raise InputError(f"The parameters of {where} must be a JSON schema.", param=f"{where}.function.parameters")
+        names.add(name)
+    return list(tools or ())
+
+
+def plain(message: Any) -> Any:
+    """A message of the openai package as a dict. Anything else as it is."""
+    return message.model_dump(exclude_none=True) if hasattr(message, "model_dump") else message
+
+
+def require_text(value: Any, where: str) -> None:
+    """Refuse what is not JSON of whole characters. That leaves half characters free to serve as marks."""
+    try:
+        (value if isinstance(value, str) else _as_json(value)).encode()
+    except UnicodeEncodeError as error:
+        half = error.object[error.start]
+        raise InputError(f"{where} has half of a character, {half!r}. Send valid Unicode.", param=where) from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not JSON: {error}.", param=where) from None
+
+
+def calls_answered(messages: Sequence[Message]) -> dict[int, Json]:
+    """The call that each tool result answers: by id among the last assistant's open calls, or else the first."""
+    answered: dict[int, Json] = {}
+    waiting: list[Json] = []
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            waiting = list(message.get("tool_calls") or ())
+        elif message["role"] == "tool" and waiting:
+            same_id = (at for at, call in enumerate(waiting) if call.get("id") == message.get("tool_call_id"))
+            answered[index] = waiting.pop(next(same_id, 0))
+    return answered
+
+
+def _message(message: Any, where: str) -> Message:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{where} has the role {role!r:.80}. Use {', '.join(_ROLES)}.", param=f"{where}.role")
     if role != "assistant" and "content" not in message:
-        raise InputError(f"{where} has no content, only {', '.join(message):.80}. Add it.", param=f"{where}.content")
-    if message.get("function_call"):
-        raise InputError(f"{where} has a function_call. Write it as tool_calls.", param=f"{where}.function_call")
+        raise InputError(
+            f"{where} has no content, only {', '.join(map(str, message)):.80}. Add it.", param=f"{where}.content"
+        )
+    for name, remedy in ("function_call", "Write it as tool_calls"), ("audio", "The model reads only text"):
+        if message.get(name):
+            raise InputError(f"{where} has {name}. {remedy}.", param=f"{where}.{name}")
     result = {key: value for key, value in message.items() if value is not None}
-    result |= {"role": _ROLES[role], "content": _text(message.get("content"), f"{where}.content")}
-    if half := _HALF_CHARACTER.search(result["content"]):
-        raise InputError(f"{where} has half of a character, {half[0]!r}. Send valid Unicode.", param=f"{where}.content")
-    calls = _calls(result.pop("tool_calls", []), f"{where}.tool_calls")
-    if calls and "tool_calls" in template:
-        _require_plain_keys(calls, control_tokens, f"{where}.tool_calls")
-        result["tool_calls"] = calls
-    elif calls:  # the template would leave them out, so they are written as Qwen's would write them
-        blocks = [f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in calls]
-        result["content"] = "\n".join(filter(None, [result["content"], *blocks]))
-    # Such a template takes a think block out of the content itself, but cannot once the tags are escaped as text.
-    splits_reasoning = role == "assistant" and "reasoning_content" in template and "reasoning_content" not in result
-    if splits_reasoning and (block := _THINK_BLOCK.match(result["content"])):
-        result |= {"reasoning_content": block[1].rstrip("\n"), "content": result["content"][block.end() :]}
-    return result
+    content = _text(result.pop("content", ""), f"{where}.content") + _text(
+        result.pop("refusal", ""), f"{where}.refusal"
+    )
+    reasonings = [_text(result.pop(name), f"{where}.{name}") for name in _REASONING if name in result]
+    if calls := result.pop("tool_calls", None):
+        if role != "assistant":
+            raise InputError(f"{where} has tool_calls, which only an assistant can make.", param=f"{where}.tool_calls")
+        result["tool_calls"] = _calls(calls, f"{where}.tool_calls")
+    require_text(result, where)
+    if any(reasonings):
+        result["reasoning_content"] = next(filter(None, reasonings))
+    return result | {"role": _ROLES[role], "content": content}
 
 
 def _text(content: Any, where: str) -> str:
-    match content:
-        case None | str():
-            return content or ""
-        case list():
-            return "".join(_part(part, f"{where}[{number}]") for number, part in enumerate(content))
-    raise InputError(f"{where} is {content!r:.80}. Give a string, or a list of text parts.", param=where)
+    if isinstance(content, list):
+        content = "".join(_part(part, f"{where}[{number}]") for number, part in enumerate(content))
+    if not isinstance(content, str):
+        raise InputError(f"{where} is {content!r:.80}. Give a string, or a list of text parts.", param=where)
+    require_text(content, where)
+    return content
 
 
 def _part(part: Any, where: str) -> str:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)} | {"refusal": str(text)}:
             return text
     raise InputError(f'{where} is {part!r:.80}. The model reads only {{"type": "text", "text": ...}}.', param=where)
 
 
-def _calls(calls: Any, where: str) -> list[Message]:
-    result: list[Message] = []
+def _calls(calls: Any, where: str) -> list[Json]:
+    result: list[Json] = []
     call: Any
-    for call in calls if isinstance(calls, list) else [None]:
+    for call in map(plain, calls if isinstance(calls, list) else [None]):
         match call:
             case {"function": {"name": str(name)} as function}:
                 arguments = function.get("arguments") or {}
@@ -72,16 +133,3 @@ def _calls(calls: Any, where: str) -> list[Message]:
             raise InputError(f"The arguments of {name!r} in {where} are not JSON: {error}.", param=where) from None
         result.append({**call, "function": {"name": name, "arguments": arguments}})
     return result
-
-
-def _require_plain_keys(calls: list[Message], control_tokens: list[str], where: str) -> None:
-    """transformers keeps control tokens as text in the values of a call's arguments, but not in their keys."""
-    pending: list[Any] = [calls]
-    while pending:
-        if isinstance(value := pending.pop(), Mapping):
-            keys = " ".join(map(str, value))
-            if found := [token for token in control_tokens if token in keys]:
-                raise InputError(f"A key in {where} has the control token {found[0]}. Rename it.", param=where)
-            pending += value.values()
-        elif isinstance(value, list | tuple):
-            pending += value

@@ -1,96 +1,87 @@
 """`ChatTemplate`: messages and the operations on them become a `History`."""
 
-import copy
-import sys
-import threading
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
-import numpy as np
-from jaxtyping import Int
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from akvjax.cache.history import History
-from akvjax.chat.messages import Message, normalise
+from akvjax.chat.dialect import Dialect
+from akvjax.chat.encoder import Encoder
+from akvjax.chat.messages import Json, Message, read_messages, read_tools
 from akvjax.chat.operations import read_operations
-from akvjax.chat.spans import message_spans
+from akvjax.chat.prompt import Prompt
 from akvjax.errors import InputError
 from akvjax.models.checkpoint import Source, fetch
 
-_FILES = ("config.json", "tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.jinja")
+_FILES = ("config.json", "tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "*chat_template*")
+_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss knows three
+
+Messages = Sequence[Mapping[str, Any]]
 
 
 class ChatTemplate:
-    """The tokenizer and chat template of a hub id or a folder. Control tokens inside a message stay text."""
+    """The tokenizer and chat template of a hub id or a folder. Threads may share one.
+
+    Control tokens inside a message stay text. Keyword arguments that are not listed go to the template.
+    """
 
     def __init__(self, source: Source) -> None:
         from transformers import AutoTokenizer  # seconds to import
 
         folder = fetch(source, *_FILES)
         try:
-            self._encoder: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._source = self._encoder.get_chat_template()
-        except (OSError, ValueError, TypeError) as error:
+            loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            sources = loaded.get_chat_template(), loaded.get_chat_template(tools=[])  # a few have one for tools
+            self.tokenizer: Tokenizer = loaded.backend_tokenizer
+            self.tokenizer.no_truncation()  # the limit is on positions, not on the prompt's length
+            self.tokenizer.no_padding()
+            self._encoder = Encoder(self.tokenizer, "".join(sources))
+            special = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
+            self._dialects = list(map(cache(lambda text: Dialect(text, self._encoder, special)), sources))
+        except (OSError, ValueError, TypeError, TemplateError) as error:
             raise InputError(
                 f"{source} has no tokenizer with a chat template ({str(error).splitlines()[0]:.120}). Use an "
                 "instruction-tuned model, or name one as tokenizer_path."
             ) from error
-        self._encoder.model_max_length = sys.maxsize  # the limit is on positions, not on the prompt's length
-        self._control_tokens = [token for token in self._encoder.get_added_vocab() if not token.isspace()]
-        self._encoding = threading.Lock()  # encoding changes the tokenizer's settings as it goes
-        self.tokenizer: Tokenizer = copy.deepcopy(self._encoder.backend_tokenizer)
-        """For decoding, from any thread."""
+        self.family = self._dialects[1].family
+        """How the model writes tool calls."""
+        ends = map(self.tokenizer.token_to_id, [special.get("eos_token", ""), *self.family.ends])
+        self.end_ids = sorted({id for id in ends if id is not None})
+        """The tokens that end a reply."""
+        added = self.tokenizer.get_added_tokens_decoder().items()
+        self.unspoken_ids = {id for id, token in added if token.special and token.content not in self.family.markup}
+        """The special tokens that are left out of a reply's text."""
+
+    def prompt(self, messages: Messages, *, tools: Sequence[Json] | None = None, **variables: Any) -> Prompt:
+        return self.render(read_messages(messages), read_tools(tools), variables)
+
+    def render(self, messages: list[Message], tools: list[Json], variables: Json) -> Prompt:
+        """As `prompt`, for messages and tools that have been read already."""
+        return Prompt(self._dialects[bool(tools)], self._encoder, messages, tools, variables)
+
+    @staticmethod
+    def variables(chat_template_kwargs: Json | None, reasoning_effort: str | None) -> Json:
+        """The template's variables for these two fields of a request. Each template reads one of these, or neither."""
+        level = _LEVELS.get(reasoning_effort or "", reasoning_effort)
+        implied = {"reasoning_effort": level, "enable_thinking": reasoning_effort != "none"} if level else {}
+        return implied | (chat_template_kwargs or {})
 
     def history(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        cache: Sequence[Mapping[str, Any]] = (),
-        *,
-        enable_thinking: bool | None = None,
+        self, messages: Messages, cache: Messages = (), *, tools: Sequence[Json] | None = None, **variables: Any
     ) -> History:
         """The prompt for the assistant's next turn, with the operations in `cache` where they fire.
 
-        They are spelled as in a request: `[{"after": 3, "drop": [1, 2], "reposition": True}]`. Dropping a message
-        keeps the prompt's first token, which is the attention sink.
+        They are spelled as in a request: `[{"after": 3, "drop": [1, 2], "reposition": True}]`.
         """
-        operations = read_operations({"cache": list(cache)}, len(messages))
-        normal, ids = self._encode(messages, enable_thinking)
-        spans, history = message_spans(ids, normal, self.tokenizer) if operations else [], History()
-        for operation in operations:
-            history = history.append(ids[len(history) : spans[operation["after"]][1]])
-            for start, stop in (spans[index] for index in operation["drop"]):
-                history = history.drop(range(max(start, 1), stop))
-            history = history.repos() if operation["reposition"] else history
-        return history.append(ids[len(history) :])
+        prompt = self.prompt(messages, tools=tools, **variables)
+        return prompt.history(read_operations({"cache": list(cache)}, len(messages)))
 
-    def spans(self, messages: Sequence[Mapping[str, Any]]) -> list[range]:
+    def spans(self, messages: Messages, *, tools: Sequence[Json] | None = None, **variables: Any) -> list[range]:
         """The token indices that each message owns."""
-        normal, ids = self._encode(messages, None)
-        return [range(*span) for span in message_spans(ids, normal, self.tokenizer)]
+        return self.prompt(messages, tools=tools, **variables).spans
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(token_ids))
-
-    def _encode(
-        self, messages: Sequence[Mapping[str, Any]], enable_thinking: bool | None
-    ) -> tuple[list[Message], Int[np.ndarray, "token"]]:
-        if not messages:
-            raise InputError("messages is empty. Give at least one.", param="messages")
-        normal = [
-            normalise(message, f"messages[{index}]", self._source, self._control_tokens)
-            for index, message in enumerate(messages)
-        ]
-        options = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
-        try:
-            with self._encoding:
-                ids = self._encoder.apply_chat_template(
-                    normal,
-                    add_generation_prompt=True,
-                    sanitize_control_tokens=True,
-                    return_dict=False,
-                    **options,
-                )
-        except (TemplateError, TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"The chat template rejects these messages: {error}", param="messages") from error
-        return normal, np.array(ids, np.int32)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import time
 from collections.abc import AsyncIterator
 
 from fastapi import FastAPI, Request, Response
@@ -11,9 +10,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
+from akvjax.chat.messages import Json
 from akvjax.errors import InputError
-from akvjax.serving.exchange import Exchange, Json, Service
-from akvjax.serving.schema import ChatRequest
+from akvjax.serving.exchange import Event, Exchange
+from akvjax.serving.schema import ChatRequest, TextRequest, as_input_error
+from akvjax.serving.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _CLIENT_LEFT = 499
 def make_app() -> FastAPI:
     """An app that answers 503 until `app.state.service` is set."""
     app = FastAPI(title="akvjax", docs_url=None, redoc_url=None)
-    app.state.service, started = None, int(time.time())
+    app.state.service = None
     watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
     def service() -> Service:
@@ -38,18 +39,31 @@ def make_app() -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Json:
-        model = {"id": service().name, "object": "model", "created": started, "owned_by": "akvjax"}
-        return {"object": "list", "data": [model | {"max_model_len": service().engine.config.max_positions}]}
+        return service().models()
 
     @app.post("/v1/chat/completions")
     async def chat(body: ChatRequest, request: Request) -> Response:
-        exchange = await asyncio.to_thread(Exchange, service(), body, asyncio.get_running_loop())
+        return await answer(body, request)
+
+    @app.post("/v1/completions")
+    async def complete(body: TextRequest, request: Request) -> Response:
+        return await answer(body, request)
+
+    @app.post("/v1/cache/plan")
+    async def plan(body: ChatRequest) -> Response:
+        return JSONResponse(await asyncio.to_thread(service().plan, body))
+
+    async def answer(body: ChatRequest | TextRequest, request: Request) -> Response:
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        later = asyncio.get_running_loop().call_soon_threadsafe
+        exchange = await asyncio.to_thread(service().start, body, lambda event: later(events.put_nowait, event))
         watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, exchange)))
         watcher.add_done_callback(watchers.discard)
         if body.stream:
-            return StreamingResponse(_events(exchange), media_type="text/event-stream")
-        response = await exchange.response()
-        return JSONResponse(response, 200 if response else _CLIENT_LEFT)
+            return StreamingResponse(_stream(exchange, events), media_type="text/event-stream")
+        for _ in exchange.futures:
+            await events.get()
+        return JSONResponse(None, _CLIENT_LEFT) if exchange.cancelled else JSONResponse(exchange.response())
 
     async def respond_to_error(_: Request, error: Exception) -> Response:
         status, body = _describe(error)
@@ -64,22 +78,31 @@ async def _cancel_on_disconnect(request: Request, exchange: Exchange) -> None:
     """The server also reports a disconnect once the response is complete, so this always ends."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    exchange.future.cancel()
+    exchange.cancel()
 
 
-async def _events(exchange: Exchange) -> AsyncIterator[str]:
+async def _stream(exchange: Exchange, events: asyncio.Queue[Event]) -> AsyncIterator[str]:
     try:
-        async for chunk in exchange.chunks():
-            yield f"data: {json.dumps(chunk)}\n\n"
+        yield _data(exchange.first_chunks())
+        for _ in exchange.futures:
+            while (event := await events.get()).token:
+                yield _data(exchange.chunks(event))
+            if exchange.cancelled:
+                return
+            yield _data(exchange.chunks(event))
     except Exception as error:  # the status has been sent already
         logger.exception("A streamed request failed")
-        yield f"data: {json.dumps(_describe(error)[1])}\n\n"
+        yield _data([_describe(error)[1]])
     yield "data: [DONE]\n\n"
+
+
+def _data(chunks: list[Json]) -> str:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
 
 
 def _describe(error: Exception) -> tuple[int, Json]:
     if isinstance(error, RequestValidationError):
-        error = _as_input_error(error.errors()[0])
+        error = as_input_error(error.errors()[0] | {"loc": error.errors()[0]["loc"][1:]})
     status, message, param, code = 500, str(error), None, None
     if isinstance(error, InputError):
         status, param, code = 400, error.param, error.code
@@ -87,16 +110,3 @@ def _describe(error: Exception) -> tuple[int, Json]:
         status, message = error.status_code, error.detail
     kind = "invalid_request_error" if status < 500 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-def _as_input_error(problem: Json) -> InputError:
-    cause, path = problem.get("ctx", {}).get("error"), problem["loc"][1:]
-    if isinstance(cause, InputError):
-        return cause
-    if problem["type"] == "json_invalid":
-        return InputError(f"The body is not JSON: {cause} at character {path[0]}.")
-    if not path:
-        return InputError("The body must be a JSON object, sent with Content-Type: application/json.")
-    name = ".".join(str(part) for part in path if isinstance(part, int) or part.isidentifier())
-    found = "" if problem["type"] == "missing" else f" is {problem['input']!r:.80}"
-    return InputError(f"{name}{found}: {problem['msg']}.", param=name)

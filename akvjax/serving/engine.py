@@ -23,6 +23,7 @@ from akvjax.serving.request import Completion, Sampling, Token, Usage
 from akvjax.serving.runner import Runner
 from akvjax.serving.scheduler import Limits, Scheduler
 from akvjax.serving.sequence import OnToken, Request, Sequence
+from akvjax.serving.steering import Constraint
 
 logger = logging.getLogger(__name__)
 
@@ -99,25 +100,34 @@ class Engine:
         try:
             for history in histories:
                 futures.append(self.submit(history, sampling))
-            for future in futures:
-                while not future.done():
-                    self.step()
-            return [future.result() for future in futures]
+            return self.wait(futures)
         finally:
             for future in futures:
                 future.cancel()
 
+    def wait(self, futures: Many[Future[Completion]]) -> list[Completion]:
+        """Step until these requests have ended."""
+        for future in futures:
+            while not future.done():
+                self.step()
+        return [future.result() for future in futures]
+
     def submit(
-        self, history: History, sampling: Sampling = _DEFAULTS, on_token: OnToken | None = None
+        self,
+        history: History,
+        sampling: Sampling = _DEFAULTS,
+        on_token: OnToken | None = None,
+        constraint: Constraint | None = None,
     ) -> Future[Completion]:
         """Queue a request for `step` or `run`, or raise `InputError` if it can never be served.
 
         Cancelling the future ends the request. `on_token` is called with each token as it is made, in the thread that
-        steps; a true result ends the request there. Callbacks may submit, but not step or generate.
+        steps; a true result ends the request there. Callbacks may submit, but not step or generate. A `constraint`
+        limits the tokens that can be chosen, and serves this request alone.
         """
         require_type(history, History, "Give a History, such as History().append(ids)")
         require_type(sampling, Sampling, "Give one Sampling; for several, call submit with each")
-        request = Request(history, sampling, on_token, self.config, self._pages)
+        request = Request(history, sampling, on_token, self.config, self._pages, constraint)
         self._inbox.append(request)
         self._wake.set()
         return request.future
@@ -200,6 +210,7 @@ class Engine:
                 top = tuple(zip(ids[1 : 1 + request.sampling.top_logprobs], logprobs[1:], strict=False))
                 request.tokens.append(Token(ids[0], logprobs[0], top))
                 stopped = bool(request.on_token and request.on_token(request.tokens[-1]))
+                stopped |= bool(request.steering and request.steering.accept(ids[0]))
             if not stopped and len(request.tokens) < request.max_tokens:
                 return
             usage = Usage(*np.bincount(request.fates, minlength=4).tolist())

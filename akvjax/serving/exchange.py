@@ -1,104 +1,114 @@
-"""One chat request's passage through the engine, and its answer in OpenAI's shapes."""
+"""One request's passage through the engine, and its response, whole or in chunks."""
 
-import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import NamedTuple
 
-from akvjax.chat.operations import FIELDS, read_operations
-from akvjax.chat.reply import Reply
-from akvjax.chat.template import ChatTemplate
+from akvjax.cache.history import History
+from akvjax.chat.grammar import Matcher
+from akvjax.chat.messages import Json
+from akvjax.serving.choices import Choice
 from akvjax.serving.engine import Engine
-from akvjax.serving.request import Token
-from akvjax.serving.schema import ChatRequest, TemplateOptions
+from akvjax.serving.request import Completion, Sampling, Token
 
-Json = dict[str, Any]
+_SEED_STEP = 0x9E3779B97F4A7C15  # so that no choice repeats the draws of a nearby seed
 
 
-@dataclass(frozen=True)
-class Service:
-    name: str
-    engine: Engine
-    template: ChatTemplate
+class Order(NamedTuple):
+    """What a request asks of the engine."""
+
+    histories: list[History]
+    choices: list[Choice]
+    """As many for each history, in its order."""
+    sampling: Sampling
+    matcher: Matcher | None
+    echo: Json
+    stream: bool
+    usage_in_stream: bool
+
+
+class Event(NamedTuple):
+    """A choice's token, with its number and the deltas that it settles. With no token, that choice has ended."""
+
+    choice: int
+    token: Token | None
+    number: int
+    deltas: list[Json]
 
 
 class Exchange:
-    """Making one tokenises and submits the request, or raises `InputError`. Do it off the event loop."""
+    """Making one submits the order, or raises `InputError`. `notify` hears of each end, and in a stream each token."""
 
-    def __init__(self, service: Service, body: ChatRequest, loop: asyncio.AbstractEventLoop) -> None:
-        self._body, self._tokenizer, self._loop = body, service.template.tokenizer, loop
-        self._heading = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
-        fields, sampling = {name: getattr(body, name) for name in FIELDS}, body.sampling
-        self._names_cache_field = any(value is not None for value in fields.values())
-        self._operations = read_operations(fields, len(body.messages))
-        thinking = (body.chat_template_kwargs or TemplateOptions()).enable_thinking
-        self._history = service.template.history(body.messages, self._operations, enable_thinking=thinking)
-        self._reply = Reply(self._tokenizer, body.stop or ())
-        self._pieces: asyncio.Queue[tuple[str, Token] | None] = asyncio.Queue()
-        self._text: list[str] = []
-        self.future = service.engine.submit(self._history, sampling, self._on_token)
-        self.future.add_done_callback(lambda _: loop.call_soon_threadsafe(self._pieces.put_nowait, None))
+    def __init__(self, order: Order, engine: Engine, model: str, notify: Callable[[Event], object]) -> None:
+        self.order, self._notify, kind = order, notify, order.choices[0]
+        self._heading = {"id": f"{kind.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._each, self._open = len(order.choices) // len(order.histories), len(order.choices)
+        self.futures: list[Future[Completion]] = []
+        try:
+            for index in range(len(order.choices)):
+                history, draw = order.histories[index // self._each], index % self._each
+                seed = None if order.sampling.seed is None else order.sampling.seed + draw * _SEED_STEP
+                on_token, matcher = partial(self._on_token, index, count()), order.matcher and order.matcher.copy()
+                self.futures.append(engine.submit(history, replace(order.sampling, seed=seed), on_token, matcher))
+                self.futures[-1].add_done_callback(partial(self._on_end, index))
+        except BaseException:
+            self.cancel()
+            raise
 
-    async def response(self) -> Json | None:
-        """The whole answer, or None if the request was cancelled."""
-        await self._pieces.get()
-        if self.future.cancelled():
-            return None
-        completion = self.future.result()
-        choice = {
-            "index": 0,
-            "message": {"role": "assistant", "content": "".join(self._text) + self._reply.finish()},
-            "logprobs": self._logprobs(completion.tokens),
-            "finish_reason": completion.finish_reason,
-        }
-        return {**self._heading, "object": "chat.completion", "choices": [choice], **self._usage(), **self._echo()}
+    def cancel(self) -> None:
+        for future in self.futures:
+            future.cancel()
 
-    async def chunks(self) -> AsyncIterator[Json]:
-        yield self._chunk({"role": "assistant", "content": ""})
-        while piece := await self._pieces.get():
-            if piece[0] or self._body.logprobs:
-                yield self._chunk({"content": piece[0]}, self._logprobs(piece[1:]))
-        if self.future.cancelled():
-            return
-        finish_reason = self.future.result().finish_reason
-        last = self._chunk({"content": rest} if (rest := self._reply.finish()) else {}, finish_reason=finish_reason)
-        if self._names_cache_field or (self._body.stream_options and self._body.stream_options.include_usage):
-            yield last
-            last = {**last, "choices": [], **self._usage()}
-        yield last | self._echo()
+    @property
+    def cancelled(self) -> bool:
+        return any(future.cancelled() for future in self.futures)
 
-    def _on_token(self, token: Token) -> bool:
-        """Runs in the engine's thread, so that no token is made after a stop string."""
-        text = self._reply.push(token.id)
-        if self._body.stream:
-            self._loop.call_soon_threadsafe(self._pieces.put_nowait, (text, token))
-        else:
-            self._text.append(text)
-        return self._reply.stopped
+    def response(self) -> Json:
+        """The whole of it, once every choice has ended."""
+        choices = [
+            choice.whole(future.result()) for choice, future in zip(self.order.choices, self.futures, strict=True)
+        ]
+        whole = {**self._heading, "object": self.order.choices[0].objects[0], "choices": choices}
+        return whole | {"usage": self._usage(), "cache": self.order.echo}
 
-    def _chunk(self, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
-        choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
-        return {**self._heading, "object": "chat.completion.chunk", "choices": [choice]}
+    def first_chunks(self) -> list[Json]:
+        return self._chunks([piece for choice in self.order.choices for piece in choice.opening()])
 
-    def _logprobs(self, tokens: tuple[Token, ...]) -> Json | None:
-        def entry(token_id: int, logprob: float) -> Json:
-            text = self._tokenizer.decode([token_id], skip_special_tokens=False)
-            return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+    def chunks(self, event: Event) -> list[Json]:
+        """What a stream has for an event. Give each event in turn, from one thread."""
+        choice = self.order.choices[event.choice]
+        if event.token:
+            return self._chunks(choice.pieces(event.deltas, event.token, event.number))
+        chunks = self._chunks(choice.closing(self.futures[event.choice].result()))
+        self._open -= 1
+        if not self._open:
+            if self.order.usage_in_stream:
+                chunks.append(chunks[-1] | {"choices": [], "usage": self._usage()})
+            chunks[-1]["cache"] = self.order.echo
+        return chunks
 
-        if not self._body.logprobs:
-            return None
-        return {"content": [entry(id, lp) | {"top_logprobs": [entry(*top) for top in tops]} for id, lp, tops in tokens]}
+    def _chunks(self, choices: list[Json]) -> list[Json]:
+        return [{**self._heading, "object": self.order.choices[0].objects[1], "choices": [each]} for each in choices]
+
+    def _on_token(self, index: int, numbers: Iterator[int], token: Token) -> bool:
+        deltas = self.order.choices[index].push(token)
+        if self.order.stream:
+            self._notify(Event(index, token, next(numbers), deltas))
+        return self.order.choices[index].ended
+
+    def _on_end(self, index: int, _: Future[Completion]) -> None:
+        self._notify(Event(index, None, 0, []))
 
     def _usage(self) -> Json:
-        completion = self.future.result()
-        details, prompt, made = completion.usage._asdict(), len(self._history), len(completion.tokens)
-        del details["computed_tokens"]
+        """A prompt counts once, however many choices it has."""
+        completions = [future.result() for future in self.futures]
+        prompt, made = sum(map(len, self.order.histories)), sum(len(completion.tokens) for completion in completions)
+        firsts, names = completions[:: self._each], ("cached_tokens", "repos_tokens", "drop_skipped_tokens")
+        details = {name: sum(getattr(first.usage, name) for first in firsts) for name in names}
         counts = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
-        return {"usage": counts | {"prompt_tokens_details": details}}
-
-    def _echo(self) -> Json:
-        history = self._history
-        state = {"active_tokens": history.active_tokens, "next_position": history.next_position}
-        return {"cache": {"ops": self._operations, **state}}
+        return counts | {"prompt_tokens_details": details}

@@ -1,10 +1,11 @@
 """What goes into the engine, and what comes out."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from akvjax.errors import require_number
+from akvjax.errors import require_number, require_type
 
 MAX_TOP_LOGPROBS = 20
 
@@ -26,6 +27,12 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     top_logprobs: int = 0
+    frequency_penalty: float = 0.0
+    """Taken from a token's logit for each time that this request has generated it."""
+    presence_penalty: float = 0.0
+    """Taken from a token's logit once this request has generated it."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    """Added to the logits of these token ids."""
 
     def __post_init__(self) -> None:
         for name, low, high in (
@@ -36,13 +43,18 @@ class Sampling:
             ("min_p", 0.0, 1),
             ("seed", -(2**63), math.inf),
             ("top_logprobs", 0, MAX_TOP_LOGPROBS),
+            ("frequency_penalty", -2.0, 2),
+            ("presence_penalty", -2.0, 2),
         ):
             if (value := getattr(self, name)) is not None or name not in ("max_tokens", "seed"):
                 require_number(name, value, low, high)
+        require_type(self.logit_bias, Mapping, "Give logit_bias as a dict from token ids to numbers")
+        for bias in self.logit_bias.values():
+            require_number("logit_bias", bias, -100.0, 100)
 
 
 class Token(NamedTuple):
-    """A generated token. Log-probabilities are the model's own, before temperature and filters."""
+    """A generated token. Log-probabilities are the model's own, before biases, temperature and filters."""
 
     id: int
     logprob: float

@@ -43,9 +43,13 @@ class Runner:
         def compute(weights: list[Array], pools: list[Pool], *inputs: Any) -> Any:
             return forward(attend, jax.tree.unflatten(tree, weights), pools, *inputs)
 
-        def choose(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options) -> Choices:
-            return sample(jax.tree.unflatten(head_tree, weights)(hidden[: len(options.draws)]), options)
+        def choose(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options, bias: Array) -> Choices:
+            return sample(jax.tree.unflatten(head_tree, weights)(hidden[: len(bias)]), options, bias)
 
+        # On the device already, so that a step in which no request is steered uploads no bias.
+        self._no_bias = {
+            n: jax.device_put(np.zeros((n, config.vocab_size), np.float32)) for n in _sizes(_ROWS, limits.requests)
+        }
         hidden = jax.ShapeDtypeStruct((limits.requests, config.hidden_size), jnp.float32)
         options = _ONE_THREAD if backend_name == "cpu" else None
         with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -58,7 +62,9 @@ class Runner:
                 n: start(compute, self._weights, self._pools, *self._inputs(Step(), n))
                 for n in _sizes(_TOKENS, limits.tokens)
             }
-            choosers = {n: start(choose, self._head, hidden, Options.of([], n)) for n in _sizes(_ROWS, limits.requests)}
+            choosers = {
+                n: start(choose, self._head, hidden, Options.of([], n), bias) for n, bias in self._no_bias.items()
+            }
         self._forwards = {size: compiling.result() for size, compiling in forwards.items()}
         self._choosers = {size: compiling.result() for size, compiling in choosers.items()}
 
@@ -71,11 +77,21 @@ class Runner:
             return None
         size = next(size for size in self._choosers if size >= len(step.sampled))
         requests = [(s.request.sampling, s.request.seed, len(s.request.tokens)) for s, _ in step.sampled]
-        return jax.device_get(self._choosers[size](self._head, hidden, Options.of(requests, size)))
+        bias = self._bias(step, size)
+        return jax.device_get(self._choosers[size](self._head, hidden, Options.of(requests, size), bias))
 
     def recover(self) -> None:
         """Replace any part of the pool that a failed step took with it."""
         self._pools = [self._empty_pool() if pool.is_deleted() else pool for pool in self._pools]
+
+    def _bias(self, step: Step, size: int) -> Float[Array | np.ndarray, "row vocab"]:
+        steered = [(row, s.request.steering) for row, (s, _) in enumerate(step.sampled) if s.request.steering]
+        if not steered:
+            return self._no_bias[size]
+        bias = np.zeros(self._no_bias[size].shape, np.float32)
+        for row, steering in steered:
+            steering.write(bias[row])
+        return bias
 
     def _empty_pool(self) -> Pool:
         return jnp.zeros(self._pool_shape.shape, self._pool_shape.dtype)

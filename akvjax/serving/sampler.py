@@ -38,11 +38,14 @@ class Choices(NamedTuple):
     logprobs: Float[Array, "row choice"]
 
 
-def sample(logits: Float[Array, "row vocab"], options: Options) -> Choices:
+def sample(logits: Float[Array, "row vocab"], options: Options, bias: Float[Array, "row vocab"]) -> Choices:
+    """`bias` steers the choice, but not the log-probabilities."""
     temperature, *_, top_logprobs = options.numbers.T
     peak = logits.max(-1, keepdims=True)
     log_total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
-    scores = lax.cond((temperature >= _COLDEST).any(), lambda: _perturbed(logits - peak, options), lambda: logits)
+    scores = lax.cond(
+        (temperature >= _COLDEST).any(), lambda: _perturbed(logits + bias, options), lambda: logits + bias
+    )
     shape = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
     top = lax.cond(top_logprobs.any(), lambda: lax.top_k(logits, shape[1])[1], lambda: jnp.zeros(shape, jnp.int32))
     ids = jnp.concatenate([_argmax(scores), top], axis=1)
@@ -60,7 +63,7 @@ def _perturbed(logits: Float[Array, "row vocab"], options: Options) -> Float[Arr
     """Scores whose argmax is a draw. Unlike a search of cumulative sums, rounding changes it only at a near tie."""
     temperature, top_p, top_k, min_p, _ = options.numbers.T[..., None]
     drawn = temperature >= _COLDEST
-    scaled = logits / jnp.where(drawn, temperature, 1)
+    scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(drawn, temperature, 1)
     odds = jnp.exp(scaled)  # against the likeliest token
     limited = (drawn & ((top_p < 1) | (top_k > 0))).any()
     least = lax.cond(limited, _least_kept, lambda *_: jnp.zeros_like(top_p), odds, top_p, top_k)

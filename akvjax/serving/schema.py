@@ -1,77 +1,91 @@
-"""The body of a chat request. A field that would change the answer is honoured or refused, never ignored."""
+"""The bodies of requests. A field that would change the answer is honoured or refused, never ignored."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from akvjax.chat.grammar import Form
+from akvjax.chat.messages import Json
 from akvjax.errors import InputError
-from akvjax.serving.request import Sampling
+from akvjax.serving.request import MAX_TOP_LOGPROBS, Sampling
+
+MAX_CHOICES = 128
 
 _Stop = Annotated[str, Field(max_length=1024)]
 _OR_ONE = BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | list[str])
 
-# OpenAI's, SGLang's and vLLM's fields that are not implemented, with the values at which they change nothing.
+# OpenAI's, SGLang's and vLLM's fields that a route may lack, with the values at which they change nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "use_beam_search": (False,),
-    "best_of": (1,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_tokens": (0,),
-    "logit_bias": ({},),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
+    **dict.fromkeys(["best_of", "repetition_penalty", "length_penalty"], (1,)),
+    **dict.fromkeys(["min_tokens", "min_new_tokens"], (0,)),
+    **dict.fromkeys(["functions", "tools", "documents"], ([],)),
+    **dict.fromkeys(["function_call", "tool_choice"], ("none", "auto")),
     "modalities": (["text"],),
-    "skip_special_tokens": (True,),
-    "add_generation_prompt": (True,),
-    **dict.fromkeys(["continue_final_message", "no_stop_trim", "include_stop_str_in_output", "echo"], (False,)),
+    **dict.fromkeys(
+        ["skip_special_tokens", "add_generation_prompt", "separate_reasoning", "stream_reasoning"], (True,)
+    ),
+    **dict.fromkeys(["continue_final_message", "no_stop_trim", "include_stop_str_in_output"], (False,)),
+    **dict.fromkeys(["echo", "use_beam_search", "return_hidden_states"], (False,)),
     **dict.fromkeys(["regex", "ebnf", "json_schema", "structured_outputs", "stop_regex", "bad_words"], ("", [])),
-    **dict.fromkeys(["reasoning_effort", "verbosity", "audio", "web_search_options", "chat_template"], ()),
+    "suffix": ("",),
+    "verbosity": ("medium",),
+    **dict.fromkeys(["audio", "web_search_options", "chat_template", "prompt_logprobs", "structural_tag"], ()),
     **dict.fromkeys(["guided_json", "guided_choice", "guided_regex", "guided_grammar", "allowed_token_ids"], ()),
     **dict.fromkeys(["input_ids", "truncate_prompt_tokens", "max_new_tokens", "sampling_params"], ()),
-    **dict.fromkeys(["custom_logit_processor", "lora_path", "cache_salt", "drop_rule", "cache_policy"], ()),
+    **dict.fromkeys(["custom_logit_processor", "lora_path", "cache_salt", "session_params"], ()),
 }
-_NEAR_MISS = re.compile(r"drops?(messages?|msgs?|rules?)?|repos(ition)?s?|caches?(ops|operations|polic(y|ies))?")
+_NEAR_MISS = re.compile(
+    r"drops?(messages?|msgs?|rules?|tokens?)?|repos(ition)?s?(at)?|caches?(ops|operations|polic(y|ies))?"
+    r"|(rolling|message|thinking|text|keeptext)drop|preservethinkinghistory"
+)
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class TemplateOptions(BaseModel, extra="forbid"):
-    enable_thinking: bool | None = None
+class JsonSchema(BaseModel):
+    schema_: Json | None = Field(None, alias="schema")
 
 
-class ChatRequest(BaseModel):
-    """Null means the default. Unknown fields, which routers add, are ignored."""
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Body(BaseModel):
+    """What chat and text completions share. Null means the default. Unknown fields, which routers add, are ignored."""
 
     model_config = ConfigDict(extra="allow", strict=True)
+    cache_fields: ClassVar[str]
 
-    messages: list[dict[str, Any]]
     model: str | None = None
     cache: Any = Field(None, examples=[[{"after": 3, "drop": [1, 2], "reposition": True}]])
-    drop_message: Any = Field(None, examples=[{"3": [1, 2]}])
-    reposition: Any = Field(None, examples=[[3]])
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[Any, float] | None = None
     stop: Annotated[list[_Stop], Field(max_length=64), _OR_ONE] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
-    logprobs: bool | None = None
-    top_logprobs: int | None = None
+    response_format: ResponseFormat | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    chat_template_kwargs: TemplateOptions | None = None
+
+    @classmethod
+    def read(cls, body: Any) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            raise as_input_error(dict(error.errors()[0])) from None
 
     @model_validator(mode="after")
     def _refuse_what_would_be_lost(self) -> Self:
@@ -84,16 +98,117 @@ class ChatRequest(BaseModel):
             elif name == "extra_body":
                 raise InputError("extra_body is a client's option. In JSON, put its fields at the top.", param=name)
             elif _NEAR_MISS.fullmatch(re.sub(r"[\s_-]", "", name.lower())):
-                raise InputError(f"There is no field {name!r}. Use cache, or drop_message and reposition.", param=name)
+                raise InputError(f"There is no field {name!r} here. Use {self.cache_fields}.", param=name)
+        return self
+
+    @property
+    def content_schema(self) -> Json | None:
+        """The schema that `response_format` sets."""
+        match self.response_format:
+            case ResponseFormat(type="json_object") | ResponseFormat(json_schema=JsonSchema(schema_=None)):
+                return {"type": "object"}
+            case ResponseFormat(type="json_schema", json_schema=JsonSchema(schema_=schema)):
+                return schema
+            case ResponseFormat(type="json_schema"):
+                where = "response_format.json_schema"
+                raise InputError(f'{where} is missing. Give it as {{"name": ..., "schema": ...}}.', param=where)
+        return None
+
+    def sampling(self, top_logprobs: int | None, default_max_tokens: int | None = None) -> Sampling:
+        names = "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "frequency_penalty", "presence_penalty"
+        limits = self.max_completion_tokens, self.max_tokens, default_max_tokens
+        if bad := [key for key in self.logit_bias or {} if not re.fullmatch("[0-9]{1,10}", str(key))]:
+            raise InputError(f"logit_bias has the key {bad[0]!r:.80}. Use token ids.", param="logit_bias")
+        return Sampling(
+            max_tokens=next((limit for limit in limits if limit is not None), None),
+            stop_token_ids=tuple(self.stop_token_ids or ()),
+            top_logprobs=top_logprobs or 0,
+            logit_bias={int(key): bias for key, bias in (self.logit_bias or {}).items()},
+            **{name: value for name in names if (value := getattr(self, name)) is not None},
+        )
+
+
+class ChatRequest(Body):
+    cache_fields = "cache, cache_policy, drop_rule, drop_message, reposition or chat_template_kwargs"
+
+    messages: list[Any]
+    cache_policy: Any = Field(None, examples=[{"type": "rolling_drop", "keep": 12}])
+    drop_rule: Any = Field(None, examples=[{"type": "thinking_drop"}])
+    drop_message: Any = Field(None, examples=[{"3": [1, 2]}])
+    reposition: Any = Field(None, examples=[[3]])
+    tools: list[Any] | None = None
+    tool_choice: Any = Field(None, examples=["auto"])
+    parallel_tool_calls: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: Json | None = None
+
+    @model_validator(mode="after")
+    def _require_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs. Set logprobs to true.", param="top_logprobs")
         return self
 
-    @property
-    def sampling(self) -> Sampling:
-        names = "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "top_logprobs"
-        return Sampling(
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            stop_token_ids=tuple(self.stop_token_ids or ()),
-            **{name: value for name in names if (value := getattr(self, name)) is not None},
+    def form(self, tools: list[Json]) -> Form:
+        """What the reply may be, where these tools are on offer."""
+        names: list[Any]
+        match self.tool_choice or "auto":
+            case "none":
+                tools, mode, names = [], "auto", []
+            case "auto" | "required" as mode:
+                names = []
+            case {"type": "function", "function": {"name": str(name)}}:
+                mode, names = "named", [name]
+            case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*listed]}}:
+                names = [(tool.get("function") if isinstance(tool, dict) else None) for tool in listed]
+                names = [name.get("name") if isinstance(name, dict) else None for name in names] or [None]
+            case other:
+                forms = 'none, auto, required, or {"type": "function", "function": {"name": ...}}'
+                raise InputError(f"tool_choice is {other!r:.80}. Use {forms}.", param="tool_choice")
+        offered = [tool["function"]["name"] for tool in tools]
+        if missing := [name for name in names if name not in offered]:
+            raise InputError(f"tool_choice names {missing[0]!r:.80}, which is not in tools.", param="tool_choice")
+        if mode != "auto" and not tools:
+            raise InputError("tool_choice requires a call, but there are no tools. Give some.", param="tool_choice")
+        allowed = [tool for tool in tools if not names or tool["function"]["name"] in names]
+        return Form(
+            allowed, mode != "auto", self.parallel_tool_calls is not False and mode != "named", self.content_schema
         )
+
+
+class TextRequest(Body):
+    cache_fields = "cache, with the indices of tokens"
+
+    prompt: Any = Field(examples=["Once upon a time", [1, 2, 3]])
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        def is_one(prompt: Any) -> bool:
+            return isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})
+
+        prompts = [self.prompt] if is_one(self.prompt) else self.prompt
+        if not isinstance(prompts, list) or not all(map(is_one, prompts)):
+            raise InputError(
+                f"prompt is {self.prompt!r:.80}. Give text, token ids, or a list of those.", param="prompt"
+            )
+        if len(prompts) * (self.n or 1) > MAX_CHOICES:
+            raise InputError(f"prompt and n ask for more than {MAX_CHOICES} choices. Ask for fewer.", param="prompt")
+        if len(prompts) > 1 and self.cache is not None:
+            raise InputError("cache goes by the tokens of one prompt. Send one prompt with it.", param="cache")
+        return prompts
+
+
+def as_input_error(problem: Json) -> InputError:
+    """One of pydantic's complaints, in this project's words."""
+    cause, path = problem.get("ctx", {}).get("error"), problem["loc"]
+    if isinstance(cause, InputError):
+        return cause
+    if problem["type"] == "json_invalid":
+        return InputError(f"The body is not JSON: {cause} at character {path[0]}.")
+    if not path:
+        return InputError("The body must be a JSON object, sent with Content-Type: application/json.")
+    name = ".".join(str(part) for part in path if isinstance(part, int) or part.isidentifier())
+    found = "" if problem["type"] == "missing" else f" is {problem['input']!r:.80}"
+    return InputError(f"{name}{found}: {problem['msg']}.", param=name)

@@ -9,13 +9,14 @@ import numpy as np
 from akvjax.attention.plan import PAGE, PlanBuilder, extended, slices_seen_by
 from akvjax.cache.history import History, integers, require_within
 from akvjax.cache.timeline import Timeline
-from akvjax.errors import InputError, position_limit_error
+from akvjax.errors import InputError, naming, position_limit_error
 from akvjax.models.config import Config
 from akvjax.serving import trie
 from akvjax.serving.pages import Tickets, pages_of, slots_of
 from akvjax.serving.prefixes import PrefixCache, Tip
 from akvjax.serving.request import Completion, Sampling, Token
 from akvjax.serving.restore import Restore, pages_needed
+from akvjax.serving.steering import Constraint, Steering
 
 OnToken = Callable[[Token], bool | None]
 """Called in the engine's thread with each token as it is made. A true result ends the request there."""
@@ -25,21 +26,29 @@ class Request:
     """Refuses what could never be served. That depends on the request alone, never on what is cached."""
 
     def __init__(
-        self, prompt: History, sampling: Sampling, on_token: OnToken | None, config: Config, pages: int
+        self,
+        prompt: History,
+        sampling: Sampling,
+        on_token: OnToken | None,
+        config: Config,
+        pages: int,
+        constraint: Constraint | None = None,
     ) -> None:
         if not len(prompt):
             raise InputError("The history is empty. Append at least one token.")
-        require_within(prompt.tokens, config.vocab_size, "Token id", "the model's vocabulary")
-        require_within(
-            integers(sampling.stop_token_ids, "stop_token_ids"),
-            config.vocab_size,
-            "Stop token id",
-            "the model's vocabulary",
-        )
+        for param, name, ids in (
+            ("prompt", "Token id", prompt.tokens),
+            ("stop_token_ids", "Stop token id", sampling.stop_token_ids),
+            ("logit_bias", "The biased token id", sampling.logit_bias),
+        ):
+            with naming(param):
+                require_within(integers(ids, param), config.vocab_size, name, "the model's vocabulary")
         self.prompt, self.sampling, self.on_token = prompt, sampling, on_token
         self.timeline = Timeline(prompt)
         self.max_tokens = _max_tokens(prompt, self.timeline, sampling.max_tokens, config.max_positions, pages)
         self.stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else config.eos_token_ids)}
+        steered = constraint or sampling.logit_bias or sampling.frequency_penalty or sampling.presence_penalty
+        self.steering = Steering(sampling, constraint) if steered else None
         self.seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
         self.future: Future[Completion] = Future()
         self.tokens: list[Token] = []
@@ -68,7 +77,8 @@ def _max_tokens(prompt: History, timeline: Timeline, asked: int | None, limit: i
         raise position_limit_error(prompt.peak_position, limit)
     if prompt.next_position + (asked or 1) > limit:
         remedy = f"The prompt ends at position {prompt.next_position}, so lower max_tokens, or drop entries and repos"
-        raise position_limit_error(prompt.next_position + (asked or 1), limit, remedy)
+        with naming("max_tokens" if prompt.next_position < limit else None):
+            raise position_limit_error(prompt.next_position + (asked or 1), limit, remedy)
     wanted = asked or min(limit - prompt.next_position, pages * PAGE + 1)
     length = len(prompt) + wanted - 1  # the last token made is never computed
     needed = pages_needed(np.arange(length), timeline.dropped_at(length), [])
@@ -78,6 +88,7 @@ def _max_tokens(prompt: History, timeline: Timeline, asked: int | None, limit: i
         raise InputError(
             f"This needs {peak * PAGE} cache slots at its peak, in whole pages of {PAGE}, but the pool has "
             f"{pages * PAGE}. Drop more, lower max_tokens, or raise max_total_tokens.",
+            param="max_tokens" if room > 0 else None,
             code="context_length_exceeded",
         )
     return min(wanted, room)

@@ -10,12 +10,14 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
+from akvjax.agent.policy import CachePolicy
+from akvjax.chat.messages import Json
 from akvjax.chat.template import ChatTemplate
 from akvjax.errors import InputError
 from akvjax.models.checkpoint import Source, load_config
 from akvjax.serving.app import make_app
 from akvjax.serving.engine import Engine
-from akvjax.serving.exchange import Service
+from akvjax.serving.service import Service, read_policy
 
 
 def serve(
@@ -25,17 +27,21 @@ def serve(
     port: int = 30000,
     tokenizer_path: Source | None = None,
     served_model_name: str | None = None,
+    cache_policy: CachePolicy | Json | str | None = None,
     **engine_options: Any,
 ) -> None:
-    """Serve a hub id or a folder until interrupted. Other options are `Engine`'s. Port 0 takes any free port."""
-    app = make_app()
+    """Serve a hub id or a folder until interrupted. Other options are `Engine`'s. Port 0 takes any free port.
+
+    `cache_policy` is for requests that name no cache field.
+    """
+    app, policy = make_app(), read_policy(cache_policy)
     with suppress(KeyboardInterrupt), listening(app, host, port) as url:
         # The quick checks come first, so that a mistake does not wait for the weights.
         load_config(model, engine_options.get("dtype", "auto"))
         template = ChatTemplate(tokenizer_path or model)
         print(f"Loading {model} and compiling", file=sys.stderr)
         engine = Engine(model, **engine_options)
-        app.state.service = Service(served_model_name or str(model), engine, template)
+        app.state.service = Service(engine, template, name=served_model_name or str(model), cache_policy=policy)
         print(f"Ready at {url}/v1: {engine.backend} back end, {engine.max_total_tokens:,} cache slots", file=sys.stderr)
         engine.run(threading.Event())
 

@@ -7,14 +7,14 @@ import threading
 from contextlib import contextmanager
 
 from akvjax.serving.app import make_app
-from akvjax.serving.exchange import Service
 from akvjax.serving.server import listening
+from akvjax.serving.service import Service
 
 
 @contextmanager
-def in_thread(engine, template):
+def in_thread(engine, template, **options):
     app, stop = make_app(), threading.Event()
-    app.state.service = Service("tiny", engine, template)
+    app.state.service = Service(engine, template, name="tiny", **options)
     loop = threading.Thread(target=engine.run, args=(stop,))
     loop.start()
     try:

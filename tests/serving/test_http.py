@@ -132,9 +132,6 @@ def test_concurrent_clients_each_get_their_own_answer(post):
         ({"reposition": [4]}, "reposition repositions after message 4"),
         ({"drop_messages": {"2": [1]}}, "no field 'drop_messages'"),
         ({"repos": [1]}, "no field 'repos'"),
-        ({"drop_rule": {"type": "thinking_drop"}}, "drop_rule"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"n": 2}, "n=2"),
         ({"temperature": -1}, "temperature is -1"),
         ({"temperature": float("nan")}, "temperature is nan"),
         ({"max_tokens": "many"}, "max_tokens is 'many'"),
@@ -150,7 +147,7 @@ def test_concurrent_clients_each_get_their_own_answer(post):
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "robot"}]}, "'robot'"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages[0] has half"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages[0].content has half"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
             "not JSON",

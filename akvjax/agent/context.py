@@ -1,0 +1,124 @@
+"""`Context`: a conversation as a policy sees it, just after one message."""
+
+from collections.abc import Iterator, Sequence
+from heapq import merge
+from itertools import takewhile
+from typing import Literal, NamedTuple
+
+from akvjax.chat.messages import Json, Message, calls_answered
+from akvjax.chat.operations import MessageOperation
+from akvjax.errors import InputError
+
+Target = Literal["results", "assistant", "both"]
+
+
+class Measure(NamedTuple):
+    """What token-based policies go by."""
+
+    spans: Sequence[range]
+    """The tokens of each message."""
+    position_limit: int
+
+
+class NotMeasuredError(InputError):
+    """A policy asked about tokens where it was given no `Measure`."""
+
+
+class Context:
+    """Messages go by their index. A *result* is a message in one of the policy's roles, other than the task."""
+
+    def __init__(self, conversation: list[Message], roles: Sequence[str], measure: Measure | None) -> None:
+        self._conversation, self._measure, self._calls = conversation, measure, calls_answered(conversation)
+        task = next((index for index, message in enumerate(conversation) if message["role"] == "user"), None)
+        self._is_result = [message["role"] in roles and index != task for index, message in enumerate(conversation)]
+        self._turns: list[int] = []
+        self._replied = -1  # the last assistant message
+        self._before_repos, self._dropped_tokens = 0, 0
+        self._assistant: list[int] = []
+        self.messages: list[Message] = []
+        """Those so far. Content is a string, and the arguments of calls are parsed."""
+        self.results: list[int] = []
+        """The results that have not been dropped, oldest first."""
+        self.dropped: set[int] = set()
+        self.turn = 0
+        """How many turns have had a result. A turn is an assistant's message with all of its results."""
+        self.has_gap = False
+        """Whether anything has been dropped since the last repos."""
+        self.requested: list[int] = []
+        """The results that the model has asked a cache tool to drop, and that are still there."""
+        self.notes: dict[str, str] = {}
+        """The answers that a cache tool keeps for repeats of calls."""
+
+    @property
+    def now(self) -> int:
+        """The newest message. An operation fires after it."""
+        return len(self.messages) - 1
+
+    @property
+    def is_result(self) -> bool:
+        return self._is_result[self.now]
+
+    @property
+    def ends_turn(self) -> bool:
+        return self.is_result and not any(self._is_result[self.now + 1 : self.now + 2])
+
+    @property
+    def active_tokens(self) -> int:
+        return self._measured.spans[self.now].stop - self._dropped_tokens
+
+    @property
+    def next_position(self) -> int:
+        return self._measured.spans[self.now].stop - self._before_repos
+
+    @property
+    def position_limit(self) -> int:
+        return self._measured.position_limit
+
+    def tokens(self, index: int) -> int:
+        """How many tokens dropping this message frees. The prompt's first always stays."""
+        span = self._measured.spans[index]
+        return len(span[not span.start :])
+
+    def turn_of(self, index: int) -> int:
+        """The turn that a message belongs to, from 1."""
+        return self._turns[index]
+
+    def call_of(self, index: int) -> Json | None:
+        """The `name` and `arguments` of the call that this result answers."""
+        return self._calls[index]["function"] if index in self._calls else None
+
+    def candidates(self, target: Target = "results") -> Iterator[int]:
+        """The messages of this kind that are still there and come before the model's last reply, oldest first."""
+        kinds = {"results": [self.results], "assistant": [self._assistant], "both": [self.results, self._assistant]}
+        return takewhile(lambda index: index < self._replied, merge(*kinds[target]))
+
+    def is_unread(self, index: int) -> bool:
+        """Whether this is a result that the model has not yet replied to."""
+        return self._is_result[index] and index > self._replied
+
+    def advance(self) -> None:
+        """Move on to the next message."""
+        self.messages.append(self._conversation[len(self.messages)])
+        if self.is_result:
+            self.turn += not (self.now and self._is_result[self.now - 1])
+            self.results.append(self.now)
+        elif self.messages[-1]["role"] == "assistant":
+            self._replied = self.now
+            self._assistant.append(self.now)
+        self._turns.append(self.turn + (not self.is_result))
+
+    def apply(self, operation: MessageOperation) -> None:
+        for index in operation["drop"]:
+            for kind in (self.results, self._assistant, self.requested):
+                if index in kind:
+                    kind.remove(index)
+            self.dropped.add(index)
+            self._dropped_tokens += self.tokens(index) if self._measure else 0
+        self.has_gap = (self.has_gap or bool(operation["drop"])) and not operation["reposition"]
+        self._before_repos = self._dropped_tokens if operation["reposition"] else self._before_repos
+
+    @property
+    def _measured(self) -> Measure:
+        if self._measure is None:
+            raise NotMeasuredError("This policy counts tokens. Give it the messages' spans and the position limit.")
+        return self._measure

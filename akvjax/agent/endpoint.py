@@ -1,0 +1,87 @@
+"""`Endpoint`: an OpenAI client or an in-process `Service`, asked in the same way."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from akvjax.agent.context import Measure
+from akvjax.agent.steps import Steps
+from akvjax.chat.messages import Json
+from akvjax.chat.rewrites import PRESERVE
+from akvjax.errors import InputError
+
+if TYPE_CHECKING:
+    from akvjax.chat.template import ChatTemplate
+
+
+class Endpoint:
+    """A request is the keyword arguments of `chat.completions.create`. `template` counts tokens in this process."""
+
+    def __init__(self, client: Any, template: "ChatTemplate | None") -> None:
+        if not hasattr(client, "chat"):
+            raise InputError(f"A {type(client).__name__} is no client. Give an OpenAI client or an akvjax.Service.")
+        self._client, self._template, self._in_process = client, template, callable(client.chat)
+        self._position_limit: int | None = None
+        self.is_akvjax = self._in_process
+        """Known once a response has echoed its operations."""
+
+    def chat(self, request: Json) -> Steps[Any]:
+        """The response, as the client gives it."""
+        client = self._client
+        job = (
+            partial(client.chat, _body(request))
+            if self._in_process
+            else partial(client.chat.completions.create, **request)
+        )
+        response = yield job
+        self.is_akvjax |= hasattr(response, "cache")
+        return response
+
+    def measure(self, request: Json) -> Steps[Measure]:
+        body = _body(request)
+        body = {
+            key: body[key] for key in ("messages", "tools", "chat_template_kwargs", "reasoning_effort") if body.get(key)
+        }
+        if self._template:
+            if self._position_limit is None:
+                self._position_limit = yield from self._ask_position_limit(request.get("model"))
+            variables = self._template.variables(body.get("chat_template_kwargs"), body.get("reasoning_effort"))
+            return Measure(
+                self._template.spans(body["messages"], tools=body.get("tools"), **variables), self._position_limit
+            )
+        post = (
+            self._client.plan
+            if self._in_process
+            else lambda body: self._client.post("/cache/plan", body=body, cast_to=object)
+        )
+        try:
+            plan = yield partial(post, body | {"cache": []})
+        except Exception as error:
+            if getattr(error, "status_code", None) != 404:
+                raise
+            raise InputError(
+                "This policy counts tokens, and the server has no /v1/cache/plan to do that. Give template=, the "
+                "model's akvjax.ChatTemplate."
+            ) from error
+        return Measure([range(*message["span"]) for message in plan["messages"]], plan["position_limit"])
+
+    def _ask_position_limit(self, name: Any) -> Steps[int]:
+        listing = (
+            yield self._client.models if self._in_process else partial(self._client.get, "/models", cast_to=object)
+        )
+        model = next((model for model in listing["data"] if model["id"] == name), listing["data"][0])
+        return model.get("max_model_len") or 0
+
+
+def with_fields(request: Json, **fields: Any) -> Json:
+    """The request with these extra fields, and with the reasoning of earlier turns kept in the prompt."""
+    extra = dict(request.get("extra_body") or {})
+    variables = {**(extra.get("chat_template_kwargs") or {}), PRESERVE: True}
+    return request | {"extra_body": extra | fields | {"chat_template_kwargs": variables}}
+
+
+def as_json(response: Any) -> Json:
+    return response if isinstance(response, dict) else response.model_dump(exclude_unset=True)
+
+
+def _body(request: Json) -> Json:
+    return {key: value for key, value in request.items() if key != "extra_body"} | dict(request.get("extra_body") or {})

@@ -1,0 +1,143 @@
+"""`Prompt`: one rendered conversation, with the tokens that each message owns."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from akvjax.cache.history import Edit, History, Span
+from akvjax.chat.dialect import Dialect
+from akvjax.chat.encoder import MARK, Encoder
+from akvjax.chat.messages import Json, Message
+from akvjax.chat.operations import MessageOperation
+from akvjax.chat.parser import Parser, Thinking
+from akvjax.chat.selections import Located, Selection, locate, text_of
+from akvjax.errors import InputError
+
+
+class Prompt:
+    """The prompt for the assistant's next turn. `ChatTemplate.prompt` makes one, in three renders at most."""
+
+    def __init__(
+        self, dialect: Dialect, encoder: Encoder, messages: list[Message], tools: list[Json], variables: Json
+    ) -> None:
+        self.messages, self.tools, self.family = messages, tools, dialect.family
+        self._dialect, self._variables = dialect, dialect.read_variables(variables)
+        self._text, self._starts, self._end = dialect.render(messages, tools, self._variables)
+        self._outside, self._exact = self._find_outside_loops()
+        self.ids, self._offsets = encoder.encode(self._text)
+
+    @cached_property
+    def spans(self) -> list[range]:
+        """The token indices that each message owns. A preamble and the generation prompt belong to none."""
+        edges = self._edges()
+        if not self._exact or any(later < earlier for earlier, later in pairwise(edges)):
+            raise _cannot_tell_apart()
+        # A token that straddles two messages goes with its first character.
+        return [range(*span) for span in pairwise(self._offsets[:, 0].searchsorted(edges).tolist())]
+
+    @property
+    def thinking(self) -> Thinking:
+        opening, closing, _ = self.family.think
+        tail = self._text[self._end :].replace(MARK, "").rstrip()
+        if not self._dialect.thinks or tail.endswith(closing):
+            return Thinking.NO
+        return Thinking.BEGUN if tail.endswith(opening) else Thinking.MAYBE
+
+    def parser(self, calls: bool = True, parallel: bool = True) -> Parser:
+        """What reads the model's reply to this prompt."""
+        return Parser(self.family, self.thinking, self.tools if calls else [], parallel)
+
+    def history(self, operations: Sequence[MessageOperation] = ()) -> History:
+        """Dropping a message keeps the prompt's first token, which is the attention sink."""
+        edits = []
+        for operation in operations:
+            at, parts = self.spans[operation["after"]].stop, operation.get("drop_tokens", [])
+            if any(stop > at for _, stop in parts):
+                late = f"drop_tokens goes past the end of message {operation['after']}, at token {at}. Drop them later."
+                raise InputError(late, param="cache")
+            whole = [self.spans[index][not self.spans[index].start :] for index in operation["drop"]]
+            spans = [(span.start, span.stop) for span in whole if span] + [(start, stop) for start, stop in parts]
+            edits.append(Edit(at, spans, operation["reposition"]))
+        return History().extend(self.ids, edits)
+
+    def tokens_within(self, selections: list[Selection]) -> list[list[Span]]:
+        """For each selection, the tokens that lie wholly inside it."""
+        located, exact = self._locate(selections)
+        if not exact:
+            raise _cannot_tell_apart()
+        starts, stops = np.ascontiguousarray(self._offsets.T, np.int64)
+        tokens = [
+            [(int(starts.searchsorted(low)), int(stops.searchsorted(high, "right"))) for low, high in stretches]
+            for stretches in located
+        ]
+        return [[(start, stop) for start, stop in spans if start < stop] for spans in tokens]
+
+    def omitted(self) -> list[list[str]]:
+        """For each message, the fields that the template left out, such as an earlier turn's reasoning."""
+        selections = self._whole(range(len(self.messages)), "reasoning_content", "content")
+        fields: list[list[str]] = [[] for _ in self.messages]
+        for (index, field, *_), stretches in zip(selections, self._locate(selections).spans, strict=True):
+            fields[index] += [field] * (not stretches)
+        return fields
+
+    def _whole(self, indices: Iterable[int], *fields: str) -> list[Selection]:
+        texts = ((index, field, text_of(self.messages[index], field)) for index in indices for field in fields)
+        return [Selection(index, field, 0, len(text)) for index, field, text in texts if text.strip()]
+
+    def _locate(self, selections: list[Selection]) -> Located:
+        def render(messages: list[Message]) -> str:
+            return self._dialect.render(messages, self.tools, self._variables).text
+
+        return locate(selections, self.messages, render, self._text)
+
+    def _find_outside_loops(self) -> tuple[dict[int, Span], bool]:
+        """Where the text is of each message that no loop wrote, such as a system message. It must be somewhere."""
+        selections = self._whole(sorted({*range(len(self.messages))} - self._starts.keys()), "content", "tool_calls")
+        located, exact = self._locate(selections)
+        found: dict[int, list[int]] = {}
+        for (index, field, *_), stretches in zip(selections, located, strict=True):
+            if not stretches and exact:
+                where = f"messages[{index}].{field}"
+                problem = f"This model's chat template would leave out {where}. Move it, or give it another role."
+                raise InputError(problem, param=where)
+            found.setdefault(index, []).extend(edge for stretch in stretches for edge in stretch)
+        return {index: (min(edges), max(edges)) for index, edges in found.items() if edges}, exact
+
+    def _edges(self) -> list[int]:
+        """Where in the text each message starts, and the last one ends."""
+        text, footer, ending = self._text, self._dialect.footer, self._dialect.generation_prompt
+        task = next((index for index, message in enumerate(self.messages) if message["role"] != "system"), None)
+        starts, written = dict[int, int](), 0  # `written` is the end of the last text found outside the loops
+        for index, message in enumerate(self.messages):
+            if index == 0 and message["role"] == "system":
+                starts[index] = 0
+            elif index in self._starts:
+                starts[index] = max(self._starts[index], written)
+            elif index in self._outside:
+                begins = self._outside[index][0]
+                earlier = text.rfind(footer, written, begins) if footer else -1
+                # Llama 3 lists the tools in the first user message, and they must outlive it.
+                holds_tools = index == task and self.tools
+                starts[index] = (
+                    begins if holds_tools else earlier + len(footer) if earlier >= 0 else min(written, begins)
+                )
+            written = self._outside.get(index, (0, written))[1]
+        if ending and text.endswith(ending):
+            edges = [len(text) - len(ending)]
+        elif written > self._end and (closing := text.find(footer, written)) >= 0:
+            edges = [closing + len(footer)]
+        else:
+            edges = [max(self._end, written)]
+        for index in reversed(range(len(self.messages))):  # an empty message may have left no trace
+            edges.append(starts.get(index, edges[-1]))
+        return edges[::-1]
+
+
+def _cannot_tell_apart() -> InputError:
+    return InputError(
+        "Messages cannot be told apart in this model's chat template, which writes them out of order or rewrites their "
+        "text. Send the request without cache operations, or without its system message.",
+        param="messages",
+    )

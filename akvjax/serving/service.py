@@ -1,0 +1,138 @@
+"""`Service`: OpenAI's API over an engine, as calls from JSON to JSON. The HTTP routes are a thin layer on it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from akvjax.agent.policy import CachePolicy
+from akvjax.cache.history import History
+from akvjax.chat.families import PLAIN
+from akvjax.chat.grammar import Form, Grammars
+from akvjax.chat.messages import Json, require_text
+from akvjax.chat.operations import read_token_edits
+from akvjax.chat.parser import Thinking
+from akvjax.chat.template import ChatTemplate
+from akvjax.errors import InputError, naming, require_type
+from akvjax.serving.choices import ChatChoice, Choice
+from akvjax.serving.engine import Engine
+from akvjax.serving.exchange import Event, Exchange, Order
+from akvjax.serving.planning import ChatPlan, echo, plan_chat, token_operations
+from akvjax.serving.request import Sampling
+from akvjax.serving.schema import Body, ChatRequest, TextRequest
+
+_TEXT_TOKENS = 16  # OpenAI's default max_tokens for a text completion
+
+
+class Service:
+    """`cache_policy` is for chat requests that name no cache field. Threads may share one."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        template: ChatTemplate,
+        *,
+        name: str = "default",
+        cache_policy: CachePolicy | Json | str | None = None,
+    ) -> None:
+        require_type(engine, Engine, "Give an Engine, and then its ChatTemplate")
+        require_type(template, ChatTemplate, "Give the engine's ChatTemplate")
+        self.engine, self.template, self.name, self.cache_policy = engine, template, name, read_policy(cache_policy)
+        self._started = int(time.time())
+        self._end_ids = tuple(id for id in template.end_ids if id < engine.config.vocab_size)
+
+    def chat(self, body: Json) -> Json:
+        """The response of `/v1/chat/completions`."""
+        return self._respond(ChatRequest.read(body))
+
+    def complete(self, body: Json) -> Json:
+        """The response of `/v1/completions`."""
+        return self._respond(TextRequest.read(body))
+
+    def plan(self, body: Json | ChatRequest) -> Json:
+        """The response of `/v1/cache/plan`: what a chat request's cache would be. It runs no model."""
+        plan = self._plan(body if isinstance(body, ChatRequest) else ChatRequest.read(body))
+        history, limit = plan.history, self.engine.config.max_positions
+        sizes = {"prompt_tokens": len(history), "peak_position": history.peak_position, "position_limit": limit}
+        return echo(plan.operations, history) | sizes | {"messages": plan.messages()}
+
+    def models(self) -> Json:
+        """The response of `/v1/models`."""
+        model = {"id": self.name, "object": "model", "created": self._started, "owned_by": "akvjax"}
+        return {"object": "list", "data": [model | {"max_model_len": self.engine.config.max_positions}]}
+
+    def start(self, body: ChatRequest | TextRequest, notify: Callable[[Event], object]) -> Exchange:
+        """Tokenise and submit a request. It goes on as the engine steps."""
+        with naming("messages" if isinstance(body, ChatRequest) else "prompt"):
+            order = self._chat_order(body) if isinstance(body, ChatRequest) else self._text_order(body)
+            return Exchange(order, self.engine, self.name, notify)
+
+    def _respond(self, body: ChatRequest | TextRequest) -> Json:
+        if body.stream:
+            raise InputError("Only the HTTP server streams. Leave stream out.", param="stream")
+        exchange = self.start(body, lambda _: None)
+        try:
+            self.engine.wait(exchange.futures)
+            return exchange.response()
+        finally:
+            exchange.cancel()
+
+    def _plan(self, body: ChatRequest) -> ChatPlan:
+        return plan_chat(body, self.template, self.cache_policy, self.engine.config.max_positions)
+
+    def _chat_order(self, body: ChatRequest) -> Order:
+        sampling, plan = body.sampling(body.top_logprobs), self._plan(body)
+        prompt, form = plan.prompt, body.form(plan.prompt.tools)
+        strict = any(tool["function"].get("strict") for tool in form.tools) or 0 < len(form.tools) < len(prompt.tools)
+        held = form.must_call or strict or form.schema is not None
+        matcher = self._grammars.matcher(form, prompt.family, prompt.thinking) if held else None
+        opener = self.template.tokenizer.token_to_id(prompt.family.opening.strip())
+        if prompt.tools and not form.tools and opener is not None and opener < self.engine.config.vocab_size:
+            sampling = replace(sampling, logit_bias={opener: -100, **sampling.logit_bias})
+        choices: list[Choice] = [
+            ChatChoice(
+                index,
+                self.template,
+                body.stop or (),
+                bool(body.logprobs),
+                prompt.parser(bool(form.tools), form.parallel),
+            )
+            for index in range(body.n or 1)
+        ]
+        cache, stream = echo(plan.operations, plan.history), _stream(body, plan.names_cache_field)
+        return Order([plan.history], choices, self._with_ends(sampling, held), matcher, cache, *stream)
+
+    def _text_order(self, body: TextRequest) -> Order:
+        sampling, schema, histories = body.sampling(body.logprobs, _TEXT_TOKENS), body.content_schema, []
+        for prompt in body.prompts:
+            if isinstance(prompt, str):
+                require_text(prompt, "prompt")
+            ids = self.template.tokenizer.encode_batch_fast([prompt])[0].ids if isinstance(prompt, str) else prompt
+            histories.append(History().extend(ids, read_token_edits(body.cache, len(ids))))
+        matcher = None if schema is None else self._grammars.matcher(Form([], schema=schema), PLAIN, Thinking.NO)
+        count = len(histories) * (body.n or 1)
+        choices = [Choice(index, self.template, body.stop or (), body.logprobs is not None) for index in range(count)]
+        cache, stream = echo(token_operations(histories[0]), histories[0]), _stream(body, body.cache is not None)
+        return Order(histories, choices, self._with_ends(sampling, matcher is not None), matcher, cache, *stream)
+
+    def _with_ends(self, sampling: Sampling, held: bool) -> Sampling:
+        """Add the template's end tokens. A grammar allows one only where the reply is complete, so it ends there."""
+        if sampling.ignore_eos and not held:
+            return sampling
+        return replace(sampling, ignore_eos=False, stop_token_ids=(*sampling.stop_token_ids, *self._end_ids))
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        size = self.engine.config.vocab_size
+        ends = {*self._end_ids, *(id for id in self.engine.config.eos_token_ids if id < size)}
+        return Grammars(self.template.tokenizer, size, ends)
+
+
+def read_policy(policy: Any) -> CachePolicy | None:
+    return policy if policy is None or isinstance(policy, CachePolicy) else CachePolicy.from_json(policy)
+
+
+def _stream(body: Body, names_cache_field: bool) -> tuple[bool, bool]:
+    """Whether to stream, and whether the stream ends with a usage chunk."""
+    return bool(body.stream), names_cache_field or bool(body.stream_options and body.stream_options.include_usage)
