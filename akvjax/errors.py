@@ -7,6 +7,9 @@ from numbers import Integral, Real
 from types import UnionType
 from typing import Any, cast
 
+TOO_LONG = "The requested token count exceeds the model's maximum context length."
+"""Clients such as LiteLLM know this refusal by these words, and retry any other."""
+
 
 class InputError(ValueError):
     """Bad input. The message names the value and the remedy; `param` and `code` fill OpenAI's error object."""
@@ -31,7 +34,7 @@ def position_limit_error(
     needed: int, limit: int, remedy: str = "Drop entries and repos before that point"
 ) -> InputError:
     """The refusal of input that needs more RoPE positions than the model has."""
-    message = f"This needs {needed} positions, but the model's limit is {limit}. {remedy}."
+    message = f"{TOO_LONG} It needs {needed} positions, but the model's limit is {limit}. {remedy}."
     return InputError(message, code="context_length_exceeded")
 
 

@@ -23,6 +23,14 @@ def test_the_readme(capsys):
     assert "'ops': [{'after': 3, 'drop': [1], 'reposition': True}]" in capsys.readouterr().out
 
 
+def test_the_agents_page(tmp_path, monkeypatch):
+    names, code = {}, code_of("docs/agents.md").replace("SmolLM2-1.7B", "SmolLM2-135M")
+    with servers.in_process(tiny.SMOLLM2, "--max-total-tokens", 4096) as (url, _):
+        monkeypatch.chdir(tmp_path)
+        exec(code.replace("http://127.0.0.1:30000", url), names)
+    assert len(names["resumed"].transcript.usage) > len(names["agent"].transcript.usage) > 0
+
+
 def test_the_library_page():
     names = {}
     exec(code_of("docs/library.md"), names)

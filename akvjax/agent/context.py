@@ -109,7 +109,7 @@ class Context:
 
     def apply(self, operation: MessageOperation) -> None:
         for index in operation["drop"]:
-            for kind in (self.results, self._assistant, self.requested):
+            for kind in (self.results, self.requested) if self._is_result[index] else (self._assistant,):
                 if index in kind:
                     kind.remove(index)
             self.dropped.add(index)

@@ -41,6 +41,11 @@ class Conversation:
 
     def _ask_with_operations(self, policy: CachePolicy, request: Json) -> Steps[Any]:
         transcript, messages = self.transcript, read_messages(self.transcript.messages)
+        if transcript.settled and transcript.digest != transcript.digest_of(transcript.settled):
+            raise InputError(
+                "An earlier message of the transcript has changed. Operations go by index, so only append messages, or "
+                "start again from Transcript(messages)."
+            )
         labelled, tools = policy.prepare(list(transcript.messages), list(request.get("tools") or ()))
         request = with_fields(request | {"messages": labelled} | ({"tools": tools} if tools else {}))
         decide = partial(policy.decide, messages, earlier=transcript.operations, settled=transcript.settled)
@@ -57,6 +62,7 @@ class Conversation:
                 "The server ignored the cache operations. Use akvjax serve, and no router that strips unknown fields."
             )
         transcript.operations, transcript.settled = operations, len(messages)
+        transcript.digest = transcript.digest_of(len(messages))
         return response
 
     def _ask_plainly(self, request: Json) -> Steps[Any]:

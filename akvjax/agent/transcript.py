@@ -1,7 +1,9 @@
 """`Transcript`: all that a conversation needs to go on, as JSON."""
 
+import hashlib
 import json
 import os
+import shutil
 import tempfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -25,11 +27,16 @@ class Transcript:
     """That of each response, summaries and calls to cache tools included."""
     settled: int = 0
     """How many messages the policy has seen."""
+    digest: str = ""
+    """Of those messages, by which an edit to them is noticed."""
     own: list[int] = field(default_factory=list)
     """The messages that are calls to a cache tool and their results, which a wrapped loop never sees."""
     summary: str = ""
     summarised: int = 0
     """The summary stands for the messages from the first assistant's up to this one."""
+
+    def digest_of(self, count: int) -> str:
+        return hashlib.sha256(json.dumps(self.messages[:count], sort_keys=True).encode()).hexdigest()
 
     def to_json(self) -> Json:
         return {"version": FORMAT_VERSION, **asdict(self)}
@@ -51,6 +58,8 @@ class Transcript:
         path, text = Path(path).expanduser().resolve(), json.dumps(self.to_json(), indent=1)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             (draft := Path(folder, path.name)).write_text(text)
+            if path.exists():
+                shutil.copymode(path, draft)
             draft.replace(path)
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from akvjax.chat.encoder import MARK, Encoder
 from akvjax.chat.families import PLAIN, family_of
-from akvjax.chat.messages import THINK_BLOCK, Json, Message, calls_answered, require_text
+from akvjax.chat.messages import Json, Message, calls_answered, require_text, think_block
 from akvjax.chat.renderer import Renderer, Rendering
 from akvjax.chat.rewrites import PRESERVE, rewritten, variables_for
 from akvjax.errors import InputError
@@ -14,13 +14,16 @@ from akvjax.errors import InputError
 ALL_REASONING = "all reasoning"
 """A variable that writes reasoning as a think block, where the model has none of its own and its template no place."""
 
-_PLAIN_TOOLS = """You can call these tools:
+_PLAIN_TOOLS = """You can call functions. You have access to the following tools:
+<tools>
 {tools}
+</tools>
 
-To call one, write this, and its result will follow:
+When a tool helps, your output must follow this format exactly:
 <tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
+{{"name": "func_name", "arguments": {{"argument1": "value1", "argument2": "value2"}}}}
+</tool_call>
+Once you have the result, answer in words."""
 
 
 class Abilities(NamedTuple):
@@ -70,6 +73,7 @@ class Dialect:
         self.footer = closed.partition("<1>")[2]
         """What follows a message's content."""
         self.generation_prompt = opened.removeprefix(closed) if opened.startswith(closed) else ""
+        self.opens_thinking = opened.rstrip().endswith(self.family.think[0])
 
     def read_variables(self, variables: Json) -> Json:
         """A request's own variables for the template, checked."""
@@ -139,7 +143,7 @@ class Dialect:
     def _with_reasoning(self, message: Message, preserve: bool) -> Message:
         """Put the message's reasoning where the template reads it."""
         reasoning = message.pop("reasoning_content", None)
-        if reasoning is None and self.thinks and (block := THINK_BLOCK.match(message["content"])):
+        if reasoning is None and self.thinks and (block := think_block(message["content"], self.opens_thinking)):
             reasoning, message["content"] = block["reasoning"].strip("\n"), message["content"][block.end() :]
         if reasoning and preserve and not self._can.earlier_reasoning_if_asked:
             message["content"] = self._mark("<think>\n{}\n</think>\n\n").format(reasoning) + message["content"]

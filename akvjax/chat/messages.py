@@ -11,9 +11,7 @@ Json = dict[str, Any]
 Message = Json
 """Once read, it has a role and a string as content, and no nulls. Its calls' arguments are parsed."""
 
-THINK_BLOCK = re.compile(r"(?P<tag>\s*<think>)?+(?P<reasoning>.*?)</think>\n*", re.DOTALL)
-"""Reasoning at the start of an assistant's content. The tag is missing where the prompt wrote it."""
-
+_THINK_BLOCK = re.compile(r"(?P<tag>\s*<think>)?+(?P<reasoning>.*?)</think>\n*", re.DOTALL)
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _REASONING = "reasoning_content", "reasoning", "thinking"
 _TOOL_NAME = re.compile(r'[^\s<>"\\]{1,256}')
@@ -63,6 +61,12 @@ def require_text(value: Any, where: str) -> None:
         raise InputError(f"{where} is not JSON: {error}.", param=where) from None
 
 
+def think_block(content: str, opened: bool) -> re.Match[str] | None:
+    """The `reasoning` at the start of an assistant's content. If the prompt has `opened` the block, it needs no tag."""
+    block = _THINK_BLOCK.match(content) if "</think>" in content else None
+    return block if block and (opened or block["tag"]) else None
+
+
 def calls_answered(messages: Sequence[Message]) -> dict[int, Json]:
     """The call that each tool result answers: by id among the last assistant's open calls, or else the first."""
     answered: dict[int, Json] = {}
@@ -80,7 +84,7 @@ def _message(message: Any, where: str) -> Message:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{where} has the role {role!r:.80}. Use {', '.join(_ROLES)}.", param=f"{where}.role")
-    if role != "assistant" and "content" not in message:
+    if role != "assistant" and "content" not in message and message.keys() - {"role", "name", "tool_call_id"}:
         raise InputError(
             f"{where} has no content, only {', '.join(map(str, message)):.80}. Add it.", param=f"{where}.content"
         )

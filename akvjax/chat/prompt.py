@@ -94,7 +94,13 @@ class Prompt:
 
     def _find_outside_loops(self) -> tuple[dict[int, Span], bool]:
         """Where the text is of each message that no loop wrote, such as a system message. It must be somewhere."""
-        selections = self._whole(sorted({*range(len(self.messages))} - self._starts.keys()), "content", "tool_calls")
+        outside, first = {*range(len(self.messages))} - self._starts.keys(), self.messages[0]
+        if (
+            first["role"] == "system"
+            and first["content"].strip() in self._text[: min(self._starts.values(), default=0)]
+        ):
+            outside.discard(0)  # it owns all that comes before the loops, so this saves the usual second render
+        selections = self._whole(sorted(outside), "content", "tool_calls")
         located, exact = self._locate(selections)
         found: dict[int, list[int]] = {}
         for (index, field, *_), stretches in zip(selections, located, strict=True):

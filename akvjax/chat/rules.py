@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from akvjax.chat.messages import THINK_BLOCK, Json, Message, read_messages
+from akvjax.chat.messages import Json, Message, read_messages, think_block
 from akvjax.chat.operations import MessageOperation, from_drop_message, read_index, require_keys, shaped
 from akvjax.chat.prompt import Prompt
 from akvjax.chat.selections import Selection
@@ -41,7 +41,8 @@ class Rule:
         return self.whole + partial
 
 
-def read_rule(rule: Any, messages: list[Message]) -> Rule:
+def read_rule(rule: Any, messages: list[Message], opens_thinking: bool = False) -> Rule:
+    """`opens_thinking` is whether the template's prompt writes the tag that opens a think block."""
     kind = shaped(rule, dict, "drop_rule", '{"type": "thinking_drop"}').get("type")
     if not isinstance(kind, str) or kind not in _KEYS:
         raise InputError(f"drop_rule.type is {kind!r:.80}. Use {', '.join(_KEYS)}.", param="drop_rule.type")
@@ -53,19 +54,20 @@ def read_rule(rule: Any, messages: list[Message]) -> Rule:
         case "message_drop":
             return Rule(messages, list(from_drop_message(rule["drop_messages"], "drop_rule.drop_messages")))
         case "thinking_drop":
-            return Rule(messages, parts=[(part.message, part) for part in _reasoning(messages)], keeps_reasoning=True)
+            parts = [(part.message, part) for part in _reasoning(messages, opens_thinking)]
+            return Rule(messages, parts=parts, keeps_reasoning=True)
         case "text_drop":
             return _text_drop(rule["drop_messages"], messages)
     return _keep_text_drop(rule, messages)
 
 
-def _reasoning(messages: list[Message]) -> Iterator[Selection]:
+def _reasoning(messages: list[Message], opened: bool) -> Iterator[Selection]:
     for index, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
         if reasoning := message.get("reasoning_content"):
             yield Selection(index, "reasoning_content", 0, len(reasoning))
-        elif block := THINK_BLOCK.match(message["content"]):
+        elif block := think_block(message["content"], opened):
             yield Selection(index, "content", *block.span("reasoning"))
 
 

@@ -10,7 +10,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from akvjax.cache.history import Span
-from akvjax.chat.messages import THINK_BLOCK, Message
+from akvjax.chat.messages import Message, think_block
 
 _MARK = re.compile("\ud801([0-9]+)\ud802")  # half characters, which no message can hold
 
@@ -65,7 +65,7 @@ def locate(
 
 def _cores(source: str, may_think: bool) -> Iterator[Span]:
     """Where a mark disturbs nothing: inside white space that may be trimmed, and apart from a think block's tags."""
-    block = THINK_BLOCK.match(source) if may_think else None
+    block = think_block(source, opened=True) if may_think else None
     for start, stop in [block.span("reasoning"), (block.end(), len(source))] if block else [(0, len(source))]:
         yield stop - len(source[start:stop].lstrip()), start + len(source[start:stop].rstrip())
 

@@ -48,6 +48,7 @@ class ChatTemplate:
             ) from error
         self.family = self._dialects[1].family
         """How the model writes tool calls."""
+        self.opens_thinking = self._dialects[1].opens_thinking
         ends = map(self.tokenizer.token_to_id, [special.get("eos_token", ""), *self.family.ends])
         self.end_ids = sorted({id for id in ends if id is not None})
         """The tokens that end a reply."""

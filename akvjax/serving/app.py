@@ -53,6 +53,10 @@ def make_app() -> FastAPI:
     async def plan(body: ChatRequest) -> Response:
         return JSONResponse(await asyncio.to_thread(service().plan, body))
 
+    @app.post("/v1/responses", include_in_schema=False)
+    async def responses() -> None:
+        raise HTTPException(404, "There is no Responses API here. Set the client to use /v1/chat/completions.")
+
     async def answer(body: ChatRequest | TextRequest, request: Request) -> Response:
         events: asyncio.Queue[Event] = asyncio.Queue()
         later = asyncio.get_running_loop().call_soon_threadsafe

@@ -45,7 +45,7 @@ def plan_chat(body: ChatRequest, template: ChatTemplate, default: CachePolicy | 
     fields = {name: getattr(body, name) for name in FIELDS}
     used, messages, tools = spelling(fields), read_messages(body.messages), read_tools(body.tools)
     policy = CachePolicy.from_json(body.cache_policy) if used == "cache_policy" else None if used else default
-    rule = read_rule(body.drop_rule, messages) if used == "drop_rule" else Rule(messages)
+    rule = read_rule(body.drop_rule, messages, template.opens_thinking) if used == "drop_rule" else Rule(messages)
     variables = template.variables(body.chat_template_kwargs, body.reasoning_effort)
     if policy or rule.keeps_reasoning:
         variables |= {PRESERVE: True, ALL_REASONING: rule.keeps_reasoning}

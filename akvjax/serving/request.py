@@ -31,6 +31,8 @@ class Sampling:
     """Taken from a token's logit for each time that this request has generated it."""
     presence_penalty: float = 0.0
     """Taken from a token's logit once this request has generated it."""
+    repetition_penalty: float = 1.0
+    """Divides the positive logits, and multiplies the negative ones, of tokens that this request has generated."""
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     """Added to the logits of these token ids."""
 
@@ -45,6 +47,7 @@ class Sampling:
             ("top_logprobs", 0, MAX_TOP_LOGPROBS),
             ("frequency_penalty", -2.0, 2),
             ("presence_penalty", -2.0, 2),
+            ("repetition_penalty", 0.01, 2),
         ):
             if (value := getattr(self, name)) is not None or name not in ("max_tokens", "seed"):
                 require_number(name, value, low, high)

@@ -17,7 +17,7 @@ from akvjax.attention.backends import backend
 from akvjax.attention.plan import PAGE, Plan, padded
 from akvjax.attention.reference import Pool
 from akvjax.models.decoder import Decoder
-from akvjax.serving.sampler import Choices, Options, sample
+from akvjax.serving.sampler import Choices, Options, Steer, sample
 from akvjax.serving.scheduler import Limits, Step
 
 # With the CPU kernels, XLA keeps to the calling thread: its own threads would take cores from theirs.
@@ -43,13 +43,11 @@ class Runner:
         def compute(weights: list[Array], pools: list[Pool], *inputs: Any) -> Any:
             return forward(attend, jax.tree.unflatten(tree, weights), pools, *inputs)
 
-        def choose(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options, bias: Array) -> Choices:
-            return sample(jax.tree.unflatten(head_tree, weights)(hidden[: len(bias)]), options, bias)
+        def choose(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options, steer: Steer) -> Choices:
+            return sample(jax.tree.unflatten(head_tree, weights)(hidden[: len(options.draws)]), options, steer)
 
-        # On the device already, so that a step in which no request is steered uploads no bias.
-        self._no_bias = {
-            n: jax.device_put(np.zeros((n, config.vocab_size), np.float32)) for n in _sizes(_ROWS, limits.requests)
-        }
+        # On the device already, so that a step in which no request is steered uploads none.
+        self._no_steer = {n: jax.device_put(Steer.none(n, config.vocab_size)) for n in _sizes(_ROWS, limits.requests)}
         hidden = jax.ShapeDtypeStruct((limits.requests, config.hidden_size), jnp.float32)
         options = _ONE_THREAD if backend_name == "cpu" else None
         with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -63,7 +61,7 @@ class Runner:
                 for n in _sizes(_TOKENS, limits.tokens)
             }
             choosers = {
-                n: start(choose, self._head, hidden, Options.of([], n), bias) for n, bias in self._no_bias.items()
+                n: start(choose, self._head, hidden, Options.of([], n), steer) for n, steer in self._no_steer.items()
             }
         self._forwards = {size: compiling.result() for size, compiling in forwards.items()}
         self._choosers = {size: compiling.result() for size, compiling in choosers.items()}
@@ -77,21 +75,21 @@ class Runner:
             return None
         size = next(size for size in self._choosers if size >= len(step.sampled))
         requests = [(s.request.sampling, s.request.seed, len(s.request.tokens)) for s, _ in step.sampled]
-        bias = self._bias(step, size)
-        return jax.device_get(self._choosers[size](self._head, hidden, Options.of(requests, size), bias))
+        steer = self._steer(step, size)
+        return jax.device_get(self._choosers[size](self._head, hidden, Options.of(requests, size), steer))
 
     def recover(self) -> None:
         """Replace any part of the pool that a failed step took with it."""
         self._pools = [self._empty_pool() if pool.is_deleted() else pool for pool in self._pools]
 
-    def _bias(self, step: Step, size: int) -> Float[Array | np.ndarray, "row vocab"]:
+    def _steer(self, step: Step, size: int) -> Steer:
         steered = [(row, s.request.steering) for row, (s, _) in enumerate(step.sampled) if s.request.steering]
         if not steered:
-            return self._no_bias[size]
-        bias = np.zeros(self._no_bias[size].shape, np.float32)
+            return self._no_steer[size]
+        steer = Steer.none(*self._no_steer[size].bias.shape)
         for row, steering in steered:
-            steering.write(bias[row])
-        return bias
+            steering.write(steer.bias[row], steer.repeated[row])
+        return steer
 
     def _empty_pool(self) -> Pool:
         return jnp.zeros(self._pool_shape.shape, self._pool_shape.dtype)

@@ -1,12 +1,12 @@
 """Choosing tokens on the device. Every option is data, so no option compiles anything."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from akvjax.serving.request import MAX_TOP_LOGPROBS, Sampling
 
@@ -16,19 +16,31 @@ _COLDEST = 1e-6  # lower temperatures are greedy
 class Options(NamedTuple):
     """One row for each request, padded with zeros, which are greedy."""
 
-    numbers: Float[Array | np.ndarray, "row 5"]
-    """Temperature, top_p, top_k, min_p and top_logprobs."""
+    numbers: Float[Array | np.ndarray, "row 6"]
+    """Temperature, top_p, top_k, min_p, repetition_penalty and top_logprobs."""
     draws: UInt32[Array | np.ndarray, "row 3"]
     """The two halves of the seed, and how many tokens the request has so far."""
 
     @classmethod
     def of(cls, requests: list[tuple[Sampling, int, int]], rows: int) -> Self:
         """From each request's sampling, seed and count of tokens."""
-        numbers, draws = np.zeros((rows, 5), np.float32), np.zeros((rows, 3), np.uint32)
+        numbers, draws = np.zeros((rows, 6), np.float32), np.zeros((rows, 3), np.uint32)
         for row, (asked, seed, count) in enumerate(requests):
-            numbers[row] = asked.temperature, asked.top_p, min(asked.top_k, 2**31), asked.min_p, asked.top_logprobs
+            filters = asked.top_p, min(asked.top_k, 2**31), asked.min_p
+            numbers[row] = asked.temperature, *filters, asked.repetition_penalty, asked.top_logprobs
             draws[row] = *divmod(seed, 2**32), count
         return cls(numbers, draws)
+
+
+class Steer(NamedTuple):
+    """What changes the choice of a token, but not the log-probabilities."""
+
+    bias: Float[Any, "row vocab"]
+    repeated: Bool[Any, "row vocab"]
+
+    @classmethod
+    def none(cls, rows: int, vocab_size: int) -> Self:
+        return cls(np.zeros((rows, vocab_size), np.float32), np.zeros((rows, vocab_size), bool))
 
 
 class Choices(NamedTuple):
@@ -38,14 +50,16 @@ class Choices(NamedTuple):
     logprobs: Float[Array, "row choice"]
 
 
-def sample(logits: Float[Array, "row vocab"], options: Options, bias: Float[Array, "row vocab"]) -> Choices:
-    """`bias` steers the choice, but not the log-probabilities."""
-    temperature, *_, top_logprobs = options.numbers.T
+def sample(logits: Float[Array, "row vocab"], options: Options, steer: Steer) -> Choices:
+    temperature, *_, repetition, top_logprobs = options.numbers.T
+
+    def steered() -> Float[Array, "row vocab"]:
+        penalty = jnp.where(steer.repeated, repetition[:, None], 1)
+        return jnp.where(logits > 0, logits / penalty, logits * penalty) + steer.bias
+
     peak = logits.max(-1, keepdims=True)
     log_total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
-    scores = lax.cond(
-        (temperature >= _COLDEST).any(), lambda: _perturbed(logits + bias, options), lambda: logits + bias
-    )
+    scores = lax.cond((temperature >= _COLDEST).any(), lambda: _perturbed(steered(), options), steered)
     shape = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
     top = lax.cond(top_logprobs.any(), lambda: lax.top_k(logits, shape[1])[1], lambda: jnp.zeros(shape, jnp.int32))
     ids = jnp.concatenate([_argmax(scores), top], axis=1)
@@ -61,7 +75,7 @@ def _argmax(scores: Float[Array, "row vocab"]) -> Int[Array, "row 1"]:
 
 def _perturbed(logits: Float[Array, "row vocab"], options: Options) -> Float[Array, "row vocab"]:
     """Scores whose argmax is a draw. Unlike a search of cumulative sums, rounding changes it only at a near tie."""
-    temperature, top_p, top_k, min_p, _ = options.numbers.T[..., None]
+    temperature, top_p, top_k, min_p, *_ = options.numbers.T[..., None]
     drawn = temperature >= _COLDEST
     scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(drawn, temperature, 1)
     odds = jnp.exp(scaled)  # against the likeliest token

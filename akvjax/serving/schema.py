@@ -17,7 +17,7 @@ _OR_ONE = BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop
 
 # OpenAI's, SGLang's and vLLM's fields that a route may lack, with the values at which they change nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["best_of", "repetition_penalty", "length_penalty"], (1,)),
+    **dict.fromkeys(["best_of", "length_penalty"], (1,)),
     **dict.fromkeys(["min_tokens", "min_new_tokens"], (0,)),
     **dict.fromkeys(["functions", "tools", "documents"], ([],)),
     **dict.fromkeys(["function_call", "tool_choice"], ("none", "auto")),
@@ -72,6 +72,7 @@ class Body(BaseModel):
     seed: int | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
+    repetition_penalty: float | None = None
     logit_bias: dict[Any, float] | None = None
     stop: Annotated[list[_Stop], Field(max_length=64), _OR_ONE] | None = None
     stop_token_ids: list[int] | None = None
@@ -115,7 +116,8 @@ class Body(BaseModel):
         return None
 
     def sampling(self, top_logprobs: int | None, default_max_tokens: int | None = None) -> Sampling:
-        names = "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "frequency_penalty", "presence_penalty"
+        penalties = "frequency_penalty", "presence_penalty", "repetition_penalty"
+        names = "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", *penalties
         limits = self.max_completion_tokens, self.max_tokens, default_max_tokens
         if bad := [key for key in self.logit_bias or {} if not re.fullmatch("[0-9]{1,10}", str(key))]:
             raise InputError(f"logit_bias has the key {bad[0]!r:.80}. Use token ids.", param="logit_bias")

@@ -9,7 +9,7 @@ import numpy as np
 from akvjax.attention.plan import PAGE, PlanBuilder, extended, slices_seen_by
 from akvjax.cache.history import History, integers, require_within
 from akvjax.cache.timeline import Timeline
-from akvjax.errors import InputError, naming, position_limit_error
+from akvjax.errors import TOO_LONG, InputError, naming, position_limit_error
 from akvjax.models.config import Config
 from akvjax.serving import trie
 from akvjax.serving.pages import Tickets, pages_of, slots_of
@@ -47,8 +47,7 @@ class Request:
         self.timeline = Timeline(prompt)
         self.max_tokens = _max_tokens(prompt, self.timeline, sampling.max_tokens, config.max_positions, pages)
         self.stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else config.eos_token_ids)}
-        steered = constraint or sampling.logit_bias or sampling.frequency_penalty or sampling.presence_penalty
-        self.steering = Steering(sampling, constraint) if steered else None
+        self.steering = Steering(sampling, constraint) or None
         self.seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
         self.future: Future[Completion] = Future()
         self.tokens: list[Token] = []
@@ -86,8 +85,8 @@ def _max_tokens(prompt: History, timeline: Timeline, asked: int | None, limit: i
     if room < (asked or 1):
         peak = needed.max() if asked else needed[: -(-len(prompt) // PAGE)].max()
         raise InputError(
-            f"This needs {peak * PAGE} cache slots at its peak, in whole pages of {PAGE}, but the pool has "
-            f"{pages * PAGE}. Drop more, lower max_tokens, or raise max_total_tokens.",
+            f"{TOO_LONG} It needs {peak * PAGE} cache slots at its peak, in whole pages of {PAGE}, but the pool "
+            f"has {pages * PAGE}. Drop more, lower max_tokens, or raise max_total_tokens.",
             param="max_tokens" if room > 0 else None,
             code="context_length_exceeded",
         )

@@ -84,12 +84,11 @@ class Service:
     def _chat_order(self, body: ChatRequest) -> Order:
         sampling, plan = body.sampling(body.top_logprobs), self._plan(body)
         prompt, form = plan.prompt, body.form(plan.prompt.tools)
-        strict = any(tool["function"].get("strict") for tool in form.tools) or 0 < len(form.tools) < len(prompt.tools)
-        held = form.must_call or strict or form.schema is not None
+        # A grammar keeps the model to the tools that are allowed. It also ends the reply, which ignore_eos forbids.
+        barred = len(form.tools) < len(prompt.tools) and not sampling.ignore_eos
+        strict = any(tool["function"].get("strict") for tool in form.tools)
+        held = form.must_call or barred or strict or form.schema is not None
         matcher = self._grammars.matcher(form, prompt.family, prompt.thinking) if held else None
-        opener = self.template.tokenizer.token_to_id(prompt.family.opening.strip())
-        if prompt.tools and not form.tools and opener is not None and opener < self.engine.config.vocab_size:
-            sampling = replace(sampling, logit_bias={opener: -100, **sampling.logit_bias})
         choices: list[Choice] = [
             ChatChoice(
                 index,

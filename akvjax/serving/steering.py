@@ -23,6 +23,12 @@ class Steering:
         self._sampling, self._constraint = sampling, constraint
         self._offsets, self._seen = dict(sampling.logit_bias), set[int]()
 
+    def __bool__(self) -> bool:
+        """Whether it ever changes a logit."""
+        asked = self._sampling
+        penalties = asked.frequency_penalty, asked.presence_penalty, asked.repetition_penalty
+        return bool(self._constraint or asked.logit_bias or penalties != (0, 0, 1))
+
     def accept(self, token_id: int) -> bool:
         """Note a generated token. Gives whether that completes the reply."""
         if penalty := self._sampling.frequency_penalty + self._sampling.presence_penalty * (token_id not in self._seen):
@@ -30,8 +36,9 @@ class Steering:
         self._seen.add(token_id)
         return self._constraint is not None and self._constraint.accept(token_id)
 
-    def write(self, bias: Float[np.ndarray, "vocab"]) -> None:
-        """Fill a row of zeros with what the next token's logits get."""
+    def write(self, bias: Float[np.ndarray, "vocab"], repeated: Bool[np.ndarray, "vocab"]) -> None:
+        """Fill in this request's row of a `Steer`, which starts as zeros."""
+        repeated[list(self._seen)] = True
         bias[list(self._offsets)] = list(self._offsets.values())
         if self._constraint:
             np.copyto(bias, -np.inf, where=~self._constraint.allowed)

@@ -1,5 +1,6 @@
 """Real servers on loopback."""
 
+import json
 import re
 import subprocess
 import sys
@@ -9,6 +10,20 @@ from contextlib import contextmanager
 from akvjax.serving.app import make_app
 from akvjax.serving.server import listening
 from akvjax.serving.service import Service
+
+MESSAGES = [{"role": role, "content": f"the quick {role}"} for role in ("system", "user", "assistant", "user")]
+BODY = {"model": "any", "messages": MESSAGES, "temperature": 0, "max_tokens": 12, "logprobs": True}
+
+
+def events(response):
+    """The chunks of a stream."""
+    *chunks, done, end = response.text.split("\n\n")
+    assert (done, end) == ("data: [DONE]", "")
+    return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
+
+
+def computed(usage):
+    return usage["prompt_tokens"] - sum(usage["prompt_tokens_details"].values())
 
 
 @contextmanager

@@ -14,30 +14,9 @@ from akvjax import cli
 from akvjax.serving.app import make_app
 from akvjax.serving.server import listening
 from tests.serving import servers
+from tests.serving.servers import BODY, MESSAGES, events
 
-MESSAGES = [{"role": role, "content": f"the quick {role}"} for role in ("system", "user", "assistant", "user")]
-BODY = {"model": "any", "messages": MESSAGES, "temperature": 0, "max_tokens": 12, "logprobs": True}
 OPS = [{"after": 2, "drop": [1], "reposition": False}, {"after": 3, "drop": [0, 2], "reposition": True}]
-
-
-@pytest.fixture(scope="module")
-def url(roomy_engine, template):
-    with servers.in_thread(roomy_engine, template) as url:
-        yield url
-
-
-@pytest.fixture
-def post(url, engine):
-    with httpx.Client(base_url=url, timeout=60) as client:
-        yield lambda **fields: client.post(
-            "/v1/chat/completions", content=json.dumps(BODY | fields), headers={"content-type": "application/json"}
-        )
-
-
-def events(response):
-    *chunks, done, end = response.text.split("\n\n")
-    assert (done, end) == ("data: [DONE]", "")
-    return [json.loads(chunk.removeprefix("data: ")) for chunk in chunks]
 
 
 def logprobs(choice):

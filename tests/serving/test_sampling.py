@@ -4,7 +4,7 @@ import pytest
 
 import akvjax as akv
 from akvjax import History, Sampling
-from akvjax.serving.sampler import Options, sample
+from akvjax.serving.sampler import Options, Steer, sample
 
 CHANCES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 DRAWS = 4000
@@ -28,7 +28,7 @@ PROMPT = History().append(range(5, 25))
 )
 def test_draws_follow_the_filtered_distribution(options, weights):
     rows = Options.of([(Sampling(**options), row % 7, row // 7) for row in range(DRAWS)], DRAWS)
-    ids, logprobs = jax.jit(sample)(np.tile(np.log(CHANCES) + 3, (DRAWS, 1)), rows, np.zeros((DRAWS, 1)))
+    ids, logprobs = jax.jit(sample)(np.tile(np.log(CHANCES) + 3, (DRAWS, 1)), rows, Steer.none(DRAWS, 1))
     shares, expected = np.bincount(ids[:, 0], minlength=5) / DRAWS, np.divide(weights, np.sum(weights))
     np.testing.assert_allclose(shares, expected, atol=0.03)  # four standard deviations
     assert not shares[expected == 0].any()
