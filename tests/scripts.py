@@ -28,11 +28,15 @@ class _Forced:
 
 @contextmanager
 def saying(engine, template, replies):
-    """Each request gets the next of `replies`, then an end token. Gives a list of the histories that were submitted."""
+    """Each request gets the next of `replies`, then an end token. Gives a list of the histories submitted.
+
+    No token crosses a NUL in a reply.
+    """
     replies, histories, submit = iter(replies), [], engine.submit
 
     def forced(history, sampling, on_token=None, constraint=None):
-        ids = [*template.tokenizer.encode(next(replies), add_special_tokens=False).ids, template.end_ids[0]]
+        pieces = template.tokenizer.encode_batch(next(replies).split("\0"), add_special_tokens=False)
+        ids = [*(id for piece in pieces for id in piece.ids), template.end_ids[0]]
         histories.append(history)
         return submit(history, sampling, on_token, _Forced(ids, engine.config.vocab_size))
 

@@ -3,6 +3,7 @@
 from akvjax.agent.baselines import FullContext, Summarise, Trim
 from akvjax.agent.cache_tools import drop_context, semantic_drop
 from akvjax.agent.context import Context
+from akvjax.agent.conversation import CutOffError
 from akvjax.agent.cost import PRICES, Cost, Prices, cost
 from akvjax.agent.loop import Agent, TurnLimitError
 from akvjax.agent.parts import (
@@ -26,6 +27,7 @@ __all__ = [
     "CachePolicy",
     "Context",
     "Cost",
+    "CutOffError",
     "EachResult",
     "EveryTurns",
     "FullContext",

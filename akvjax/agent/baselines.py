@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from akvjax.agent.context import Context
 from akvjax.agent.steps import Steps
 from akvjax.agent.transcript import Transcript
-from akvjax.chat.messages import Message, read_messages
+from akvjax.chat.messages import Message, plain, read_messages
 from akvjax.errors import InputError, require_number
 
 Write = Callable[[list[Message]], Steps[str]]
@@ -46,6 +46,7 @@ class Trim(FullContext):
     target: Literal["results", "both"] = "results"
     every: int = 1
     placeholder: str = "[removed]"
+    roles: Sequence[str] = ("tool",)
 
     def __post_init__(self) -> None:
         require_number("keep", self.keep, 1, math.inf)
@@ -54,16 +55,15 @@ class Trim(FullContext):
             raise InputError(f"target is {self.target!r:.80}. Use results or both.", param="target")
 
     def apply(self, messages: list[Message]) -> list[Message]:
-        context = Context(read_messages(messages), ("tool",), None)
+        context = Context(messages := list(map(plain, messages)), self.roles, None)
         for _ in messages:
             context.advance()
         last = (context.turn - self.keep) // self.every * self.every
         old = {index for index in context.candidates(self.target) if context.turn_of(index) <= last}
         if self.target == "results":
             return [m | {"content": self.placeholder} if index in old else m for index, m in enumerate(messages)]
-        answers = {
-            index for index in old if messages[index]["role"] == "assistant" and not messages[index].get("tool_calls")
-        }
+        # An answer, which no result follows, stays with the question that it answers.
+        answers = {index for index in old if messages[index]["role"] == "assistant" and index + 1 not in old}
         return [message for index, message in enumerate(messages) if index not in old or index in answers]
 
 
@@ -94,9 +94,8 @@ class Summarise(FullContext):
 
 def _prompt_tokens(transcript: Transcript, last_reply: int) -> float:
     """The server's count up to the last reply, and an estimate for the messages since."""
-    known = transcript.usage[-1].get("total_tokens") if transcript.usage else None
-    since = transcript.messages[last_reply + 1 :] if known else _summarised(transcript)
-    return (known or 0) + len(json.dumps(since, ensure_ascii=False)) / _CHARACTERS_A_TOKEN
+    since = transcript.messages[last_reply + 1 :] if transcript.tokens else _summarised(transcript)
+    return transcript.tokens + len(json.dumps(since, ensure_ascii=False)) / _CHARACTERS_A_TOKEN
 
 
 def _summarised(transcript: Transcript) -> list[Message]:
@@ -106,4 +105,7 @@ def _summarised(transcript: Transcript) -> list[Message]:
     head = messages[: next(index for index, message in enumerate(messages) if message["role"] == "assistant")]
     task = read_messages(head[-1:] or [{"role": "user", "content": ""}])[0]
     task["content"] += f"\n\nYour summary of the work so far:\n{transcript.summary}"
+    asked = [message for message in messages[len(head) : transcript.summarised] if message["role"] == "user"]
+    if asked:  # it may be a new task
+        task["content"] += f"\n\nThe latest message that it covers, in full:\n{read_messages(asked[-1:])[0]['content']}"
     return [*head[:-1], task, *messages[transcript.summarised :]]

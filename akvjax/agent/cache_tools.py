@@ -31,7 +31,7 @@ class CacheTool:
     item: ClassVar[Json]
 
     def __call__(self, context: Context) -> list[int]:
-        return list(context.requested)
+        return sorted(context.requested)
 
     @property
     def schema(self) -> Json:
@@ -50,35 +50,35 @@ class CacheTool:
         """The result of a call to this tool, or of a repeat that it has a note on. None for any other call."""
         if call["name"] != self.name:
             return context.notes.get(_key(call))
-        request = self._read(context, call["arguments"])
-        return request if isinstance(request, str) else f"Dropping messages {list(request.notes)}."
+        if isinstance(request := self._read(context, call["arguments"]), Request):
+            return f"Dropping messages {list(request.notes)}."
+        valid = [index for index in context.candidates() if index not in context.requested]
+        return f"Error: nothing was dropped. {request} Valid message ids: {valid}."
 
-    def observe(self, context: Context) -> bool:
-        """Take note if the newest message answers a valid call to this tool. Gives whether that asks for a repos."""
+    def observe(self, context: Context) -> None:
+        """Take note if the newest message answers a valid call to this tool."""
         call = context.call_of(context.now)
         if not call or call["name"] != self.name or isinstance(request := self._read(context, call["arguments"]), str):
-            return False
-        context.requested += request.notes
+            return
+        context.requested.update(request.notes)
+        context.repos_requested |= request.reposition
         for index, note in request.notes.items():
             if note and (dropped := context.call_of(index)) and dropped["name"] != self.name:
                 context.notes[_key(dropped)] = note
-        return request.reposition
 
     def _read(self, context: Context, arguments: Any) -> Request | str:
         """The request, or why all of it is rejected."""
-        valid = [index for index in context.candidates() if index not in context.requested]
         items = arguments.get(self.field) if isinstance(arguments, dict) else None
         if not isinstance(items, list) or not 1 <= len(items) <= MAX_TARGETS:
-            problem = f"{self.field} must be a list of 1 to {MAX_TARGETS} items."
-        elif not isinstance(arguments.get("reposition") or False, bool):
-            problem = "reposition must be true or false."
-        elif None in (targets := list(map(self._target, items))):
-            problem = f"Each of {self.field} must follow this schema: {json.dumps(self.item)}."
-        elif bad := [index for index, _ in filter(None, targets) if index not in valid]:
-            problem = f"Message {bad[0]} is not an earlier tool result that is still visible."
-        else:
-            return Request(dict(filter(None, targets)), bool(arguments.get("reposition")))
-        return f"Error: nothing was dropped. {problem} Valid message ids: {valid}."
+            return f"{self.field} must be a list of 1 to {MAX_TARGETS} items."
+        if not isinstance(reposition := arguments.get("reposition") or False, bool):
+            return "reposition must be true or false."
+        if None in (targets := list(map(self._target, items))):
+            return f"Each of {self.field} must follow this schema: {json.dumps(self.item)}."
+        notes = dict(filter(None, targets))
+        if bad := [index for index in notes if not context.is_candidate(index) or index in context.requested]:
+            return f"Message {bad[0]} is not an earlier tool result that is still visible."
+        return Request(notes, reposition)
 
     def _target(self, item: Any) -> tuple[int, str] | None:
         """An item's message and note, or None if it is malformed."""

@@ -1,5 +1,6 @@
 """`Context`: a conversation as a policy sees it, just after one message."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from heapq import merge
 from itertools import takewhile
@@ -17,20 +18,25 @@ class Measure(NamedTuple):
 
     spans: Sequence[range]
     """The tokens of each message."""
-    position_limit: int
+    position_limit: int | None
 
 
 class NotMeasuredError(InputError):
     """A policy asked about tokens where it was given no `Measure`."""
 
 
+def result_flags(messages: Sequence[Message], roles: Sequence[str]) -> list[bool]:
+    """Which messages are results: those in one of these roles, other than the task."""
+    task = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+    return [message["role"] in roles and index != task for index, message in enumerate(messages)]
+
+
 class Context:
-    """Messages go by their index. A *result* is a message in one of the policy's roles, other than the task."""
+    """Messages go by their index."""
 
     def __init__(self, conversation: list[Message], roles: Sequence[str], measure: Measure | None) -> None:
         self._conversation, self._measure, self._calls = conversation, measure, calls_answered(conversation)
-        task = next((index for index, message in enumerate(conversation) if message["role"] == "user"), None)
-        self._is_result = [message["role"] in roles and index != task for index, message in enumerate(conversation)]
+        self._is_result = result_flags(conversation, roles)
         self._turns: list[int] = []
         self._replied = -1  # the last assistant message
         self._before_repos, self._dropped_tokens = 0, 0
@@ -44,8 +50,9 @@ class Context:
         """How many turns have had a result. A turn is an assistant's message with all of its results."""
         self.has_gap = False
         """Whether anything has been dropped since the last repos."""
-        self.requested: list[int] = []
+        self.requested: set[int] = set()
         """The results that the model has asked a cache tool to drop, and that are still there."""
+        self.repos_requested = False
         self.notes: dict[str, str] = {}
         """The answers that a cache tool keeps for repeats of calls."""
 
@@ -72,7 +79,9 @@ class Context:
 
     @property
     def position_limit(self) -> int:
-        return self._measured.position_limit
+        if not (limit := self._measured.position_limit):
+            raise InputError("The model's position limit is not known. Give it, or give PositionAbove a position.")
+        return limit
 
     def tokens(self, index: int) -> int:
         """How many tokens dropping this message frees. The prompt's first always stays."""
@@ -92,6 +101,10 @@ class Context:
         kinds = {"results": [self.results], "assistant": [self._assistant], "both": [self.results, self._assistant]}
         return takewhile(lambda index: index < self._replied, merge(*kinds[target]))
 
+    def is_candidate(self, index: int) -> bool:
+        """Whether this is one of `candidates("results")`."""
+        return 0 <= index < self._replied and self._is_result[index] and index not in self.dropped
+
     def is_unread(self, index: int) -> bool:
         """Whether this is a result that the model has not yet replied to."""
         return self._is_result[index] and index > self._replied
@@ -109,13 +122,16 @@ class Context:
 
     def apply(self, operation: MessageOperation) -> None:
         for index in operation["drop"]:
-            for kind in (self.results, self.requested) if self._is_result[index] else (self._assistant,):
-                if index in kind:
-                    kind.remove(index)
+            kind = self.results if self._is_result[index] else self._assistant
+            if kind[(at := bisect_left(kind, index)) : at + 1] == [index]:
+                del kind[at]
+            self.requested.discard(index)
             self.dropped.add(index)
             self._dropped_tokens += self.tokens(index) if self._measure else 0
         self.has_gap = (self.has_gap or bool(operation["drop"])) and not operation["reposition"]
-        self._before_repos = self._dropped_tokens if operation["reposition"] else self._before_repos
+        if operation["reposition"]:
+            self._before_repos = self._dropped_tokens
+            self.repos_requested &= bool(self.requested)
 
     @property
     def _measured(self) -> Measure:

@@ -16,6 +16,24 @@ from akvjax.errors import InputError, require_type
 Policy = CachePolicy | FullContext
 
 
+class CutOffError(RuntimeError):
+    """A reply ran out of tokens. It is in `reply`, and not in the transcript, so `run()` asks again."""
+
+    def __init__(self, reply: Message) -> None:
+        super().__init__(reply)
+        self.reply = reply
+
+    def __str__(self) -> str:
+        return f"The reply ran out of tokens, after {self.reply.get('content')!r:.80}. Raise max_tokens, or drop more."
+
+
+def whole_reply(response: Any) -> Message:
+    choice = as_json(response)["choices"][0]
+    if choice.get("finish_reason") == "length":
+        raise CutOffError(choice["message"])
+    return {key: value for key, value in choice["message"].items() if value is not None}
+
+
 class Conversation:
     def __init__(self, endpoint: Endpoint, policy: Policy, transcript: Transcript | None) -> None:
         require_type(policy, Policy, "Give a CachePolicy, FullContext, Trim or Summarise")
@@ -26,10 +44,20 @@ class Conversation:
         """The response to the transcript's messages. `request` has the other fields."""
         if name := spelling(request.get("extra_body") or {}):
             raise InputError(f"The policy decides the operations. Leave {name} out.", param=name)
+        transcript = self.transcript
+        if transcript.settled and transcript.digest != transcript.digest_of(transcript.settled):
+            raise InputError(
+                "An earlier message of the transcript has changed. Operations go by index, so only append messages, or "
+                "start again from Transcript(messages)."
+            )
         if isinstance(self.policy, CachePolicy):
-            return (yield from self._ask_with_operations(self.policy, request))
-        messages = yield from self.policy.edit(self.transcript, partial(self._write, request))
-        return (yield from self._ask_plainly(request | {"messages": messages}))
+            response = yield from self._ask_with_operations(self.policy, request)
+        else:
+            messages = yield from self.policy.edit(transcript, partial(self._write, request))
+            response = yield from self._ask_plainly(request | {"messages": messages})
+        transcript.settled, transcript.digest = len(transcript.messages), transcript.digest_of(len(transcript.messages))
+        transcript.tokens = 0 if request.get("stream") else transcript.usage[-1].get("total_tokens") or 0
+        return response
 
     def answer(self, call: Json, reply: Message | None = None) -> str | None:
         """The result of a call that is the cache tool's to answer. It is in `reply`, or in the transcript's last."""
@@ -41,11 +69,6 @@ class Conversation:
 
     def _ask_with_operations(self, policy: CachePolicy, request: Json) -> Steps[Any]:
         transcript, messages = self.transcript, read_messages(self.transcript.messages)
-        if transcript.settled and transcript.digest != transcript.digest_of(transcript.settled):
-            raise InputError(
-                "An earlier message of the transcript has changed. Operations go by index, so only append messages, or "
-                "start again from Transcript(messages)."
-            )
         labelled, tools = policy.prepare(list(transcript.messages), list(request.get("tools") or ()))
         request = with_fields(request | {"messages": labelled} | ({"tools": tools} if tools else {}))
         decide = partial(policy.decide, messages, earlier=transcript.operations, settled=transcript.settled)
@@ -61,25 +84,22 @@ class Conversation:
             raise InputError(
                 "The server ignored the cache operations. Use akvjax serve, and no router that strips unknown fields."
             )
-        transcript.operations, transcript.settled = operations, len(messages)
-        transcript.digest = transcript.digest_of(len(messages))
+        transcript.operations = operations
         return response
 
     def _ask_plainly(self, request: Json) -> Steps[Any]:
         """A baseline must not get the default policy of an akvjax server, but other servers may refuse the field."""
-        known = self.endpoint.is_akvjax
-        response = yield from self._send(with_fields(request, cache=[]) if known else request)
-        if not known and self.endpoint.is_akvjax and as_json(response)["cache"]["ops"]:
-            return (yield from self._ask_plainly(request))
-        return response
+        ours = (yield from self.endpoint.model(request)).get("owned_by") == "akvjax"
+        return (yield from self._send(with_fields(request, cache=[]) if ours else request))
 
     def _write(self, request: Json, messages: list[Message]) -> Steps[str]:
-        others = "stream", "stream_options", "response_format", "tool_choice", "stop", "n"
+        limits = "max_tokens", "max_completion_tokens", "stop"  # set for turns, which are shorter than a summary
+        others = "stream", "stream_options", "response_format", "tool_choice", "n", *limits
         extra = {key: value for key, value in (request.get("extra_body") or {}).items() if key not in others}
         request = {key: value for key, value in request.items() if key not in others} | {"extra_body": extra}
         no_calls = {"tool_choice": "none"} if request.get("tools") else {}
         response = yield from self._ask_plainly(request | no_calls | {"messages": messages})
-        return as_json(response)["choices"][0]["message"].get("content") or ""
+        return whole_reply(response).get("content") or ""
 
     def _send(self, request: Json) -> Steps[Any]:
         response = yield from self.endpoint.chat(request)

@@ -20,9 +20,7 @@ class Endpoint:
         if not hasattr(client, "chat"):
             raise InputError(f"A {type(client).__name__} is no client. Give an OpenAI client or an akvjax.Service.")
         self._client, self._template, self._in_process = client, template, callable(client.chat)
-        self._position_limit: int | None = None
-        self.is_akvjax = self._in_process
-        """Known once a response has echoed its operations."""
+        self._model: Json | None = None
 
     def chat(self, request: Json) -> Steps[Any]:
         """The response, as the client gives it."""
@@ -32,9 +30,24 @@ class Endpoint:
             if self._in_process
             else partial(client.chat.completions.create, **request)
         )
-        response = yield job
-        self.is_akvjax |= hasattr(response, "cache")
-        return response
+        return (yield job)
+
+    def model(self, request: Json) -> Steps[Json]:
+        """What `/v1/models` says of the request's model. It is asked once, and a server need not have that route."""
+        if self._model is None:
+            try:
+                listing = (
+                    yield self._client.models
+                    if self._in_process
+                    else partial(self._client.get, "/models", cast_to=object)
+                )
+            except Exception as error:
+                if getattr(error, "status_code", 500) >= 500 and not isinstance(error, AttributeError):
+                    raise
+                listing = {}
+            models = listing.get("data") or [{}]
+            self._model = next((model for model in models if model.get("id") == request.get("model")), models[0])
+        return self._model
 
     def measure(self, request: Json) -> Steps[Measure]:
         body = _body(request)
@@ -42,12 +55,9 @@ class Endpoint:
             key: body[key] for key in ("messages", "tools", "chat_template_kwargs", "reasoning_effort") if body.get(key)
         }
         if self._template:
-            if self._position_limit is None:
-                self._position_limit = yield from self._ask_position_limit(request.get("model"))
             variables = self._template.variables(body.get("chat_template_kwargs"), body.get("reasoning_effort"))
-            return Measure(
-                self._template.spans(body["messages"], tools=body.get("tools"), **variables), self._position_limit
-            )
+            spans = self._template.spans(body["messages"], tools=body.get("tools"), **variables)
+            return Measure(spans, (yield from self.model(request)).get("max_model_len"))
         post = (
             self._client.plan
             if self._in_process
@@ -63,13 +73,6 @@ class Endpoint:
                 "model's akvjax.ChatTemplate."
             ) from error
         return Measure([range(*message["span"]) for message in plan["messages"]], plan["position_limit"])
-
-    def _ask_position_limit(self, name: Any) -> Steps[int]:
-        listing = (
-            yield self._client.models if self._in_process else partial(self._client.get, "/models", cast_to=object)
-        )
-        model = next((model for model in listing["data"] if model["id"] == name), listing["data"][0])
-        return model.get("max_model_len") or 0
 
 
 def with_fields(request: Json, **fields: Any) -> Json:

@@ -1,12 +1,14 @@
 """`Agent`: a small tool-calling loop."""
 
+import json
 import math
 from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from akvjax.agent import steps
-from akvjax.agent.conversation import Conversation, Policy
-from akvjax.agent.endpoint import Endpoint, as_json
+from akvjax.agent.conversation import Conversation, Policy, whole_reply
+from akvjax.agent.endpoint import Endpoint
 from akvjax.agent.functions import Function
 from akvjax.agent.policy import CachePolicy
 from akvjax.agent.steps import Steps
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from akvjax.chat.template import ChatTemplate
 
 _ROLLING_DROP = CachePolicy()
+_ARGUMENTS = "tools", "policy", "system", "model", "max_turns", "transcript", "template"
 
 
 class TurnLimitError(RuntimeError):
@@ -47,18 +50,24 @@ class Agent:
         require_number("max_turns", max_turns, 1, math.inf)
         if options.get("stream"):
             raise InputError("An agent reads whole replies. Leave stream out.", param="stream")
+        for name in options:
+            if close := get_close_matches(name.removesuffix("_prompt"), _ARGUMENTS, 1, 0.85):
+                raise InputError(f"There is no argument {name!r}. Use {close[0]}.", param=name)
         functions = list(map(Function, tools))
         self._schemas = read_tools([function.schema for function in functions])
         self._functions = {function.name: function for function in functions}
         self._conversation = Conversation(Endpoint(client, template), policy, transcript)
-        self.transcript, self.model, self.max_turns, self.options = (
-            self._conversation.transcript,
-            model,
-            max_turns,
-            options,
-        )
+        self.model, self.max_turns, self.options = model, max_turns, options
         if system and not self.transcript.messages:
             self.transcript.messages.append({"role": "system", "content": system})
+
+    @property
+    def transcript(self) -> Transcript:
+        return self._conversation.transcript
+
+    @transcript.setter
+    def transcript(self, transcript: Transcript) -> None:
+        self._conversation.transcript = transcript
 
     def run(self, task: str | None = None) -> str:
         """The model's answer to `task`. With none, it goes on from where the transcript ends."""
@@ -81,9 +90,10 @@ class Agent:
                 raise TurnLimitError(f"There is no answer after {self.max_turns} turns. Call run() to go on.")
             request = {"model": self.model, "extra_body": dict(self.options)}
             response = yield from self._conversation.ask(request | ({"tools": self._schemas} if self._schemas else {}))
-            messages.append(
-                {key: value for key, value in as_json(response)["choices"][0]["message"].items() if value is not None}
-            )
+            reply = whole_reply(response)
+            for call in reply.get("tool_calls", ()):
+                call["function"]["arguments"] = _valid(call["function"].get("arguments") or "{}")
+            messages.append(reply)
             yield from self._run_open_calls()
         return messages[-1].get("content") or ""
 
@@ -104,3 +114,12 @@ class Agent:
         if name not in self._functions:
             return f"Error: there is no tool named {name!r}. The tools are {list(self._functions)}."
         return (yield from self._functions[name].call(call["function"]["arguments"]))
+
+
+def _valid(arguments: str) -> str:
+    """Other servers pass malformed arguments on, and then refuse them in the history."""
+    try:
+        json.loads(arguments)
+    except ValueError:
+        return json.dumps({"not_valid_json": arguments})
+    return arguments

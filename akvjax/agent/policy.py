@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from akvjax.agent import spelling
 from akvjax.agent.cache_tools import LABEL, CacheTool
-from akvjax.agent.context import Context, Measure
+from akvjax.agent.context import Context, Measure, result_flags
 from akvjax.agent.parts import EachResult, KeepResults, PositionAbove, Selector, Trigger
 from akvjax.chat.messages import Json, Message, read_messages
 from akvjax.chat.operations import MessageOperation
@@ -55,7 +55,7 @@ class CachePolicy:
         return spelling.write(self)
 
     def operations(
-        self, messages: Sequence[Any], spans: Sequence[range] | None = None, position_limit: int = 0
+        self, messages: Sequence[Any], spans: Sequence[range] | None = None, position_limit: int | None = None
     ) -> list[MessageOperation]:
         """The `cache` field for these messages. Parts that count tokens need their `spans` and the model's limit."""
         return self.decide(read_messages(messages), None if spans is None else Measure(spans, position_limit))
@@ -69,11 +69,12 @@ class CachePolicy:
     ) -> list[MessageOperation]:
         """All operations, where the first `settled` messages have had theirs: `earlier`."""
         operations = list(earlier)
-        for context, asked in self._walk(messages, measure, earlier):
+        for context in self._walk(messages, measure, earlier):
             if context.now >= settled:
                 drop = self._select(context) if self.trigger(context) else []
                 operation: MessageOperation = {"after": context.now, "drop": drop, "reposition": False}
                 context.apply(operation)
+                asked = context.repos_requested and not context.requested
                 if context.has_gap and (asked or self.reposition(context)):
                     operation["reposition"] = True
                     context.apply(operation | {"drop": []})
@@ -84,11 +85,12 @@ class CachePolicy:
         """The messages and tools that the model gets. A cache tool adds itself, and labels the results."""
         if not isinstance(tool := self.selector, CacheTool):
             return messages, tools
+        read = read_messages(messages)
         labelled = [
-            message | {"content": LABEL.format(context.now) + context.messages[-1]["content"]}
-            if context.is_result
-            else message
-            for message, (context, _) in zip(messages, self._walk(read_messages(messages), None, ()), strict=True)
+            messages[index] | {"content": LABEL.format(index) + read[index]["content"]}
+            if is_result
+            else messages[index]
+            for index, is_result in enumerate(result_flags(read, self.roles))
         ]
         offered = any(other["function"]["name"] == tool.name for other in tools)
         return labelled, tools if offered else [*tools, tool.schema]
@@ -97,23 +99,24 @@ class CachePolicy:
         """The result of a call in the last assistant message, if it is the cache tool's to answer."""
         if not isinstance(self.selector, CacheTool):
             return None
-        *_, (context, _) = self._walk(messages, None, operations)
+        *_, context = self._walk(messages, None, operations)
         return self.selector.answer(context, call)
 
     def _walk(
         self, messages: list[Message], measure: Measure | None, earlier: Sequence[MessageOperation]
-    ) -> Iterator[tuple[Context, bool]]:
-        """The context after each message, and whether the model asked for a repos there."""
+    ) -> Iterator[Context]:
+        """The context after each message."""
         context, fired = (
             Context(messages, self.roles, measure),
             {operation["after"]: operation for operation in earlier},
         )
         for index in range(len(messages)):
             context.advance()
-            asked = isinstance(self.selector, CacheTool) and self.selector.observe(context)
+            if isinstance(self.selector, CacheTool):
+                self.selector.observe(context)
             if index in fired:
                 context.apply(fired[index])
-            yield context, asked
+            yield context
 
     def _select(self, context: Context) -> list[int]:
         chosen = list(self.selector(context))

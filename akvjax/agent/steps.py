@@ -39,7 +39,15 @@ async def run_async(steps: Steps[Result]) -> Result:
         except StopIteration as end:
             return end.value
         try:
-            result = await asyncio.to_thread(job)
+            result = await asyncio.to_thread(_without_stop_iteration, job)
             resume = partial(steps.send, await result if inspect.isawaitable(result) else result)
         except Exception as error:
             resume = partial(steps.throw, error)
+
+
+def _without_stop_iteration(job: Callable[[], Any]) -> Any:
+    """A future cannot hold that exception, and would never finish."""
+    try:
+        return job()
+    except StopIteration as error:
+        raise RuntimeError("StopIteration") from error

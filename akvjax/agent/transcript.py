@@ -31,6 +31,10 @@ class Transcript:
     """Of those messages, by which an edit to them is noticed."""
     own: list[int] = field(default_factory=list)
     """The messages that are calls to a cache tool and their results, which a wrapped loop never sees."""
+    withheld: list[Json] = field(default_factory=list)
+    """All calls of the last reply, if a wrapped loop got only some of them."""
+    tokens: int = 0
+    """The length of the last prompt and its reply, or 0 if that is not known."""
     summary: str = ""
     summarised: int = 0
     """The summary stands for the messages from the first assistant's up to this one."""

@@ -43,13 +43,17 @@ def with_policy(
 
 class _Client:
     def __init__(self, client: Any, conversation: Conversation) -> None:
-        self._client, self._conversation, self.transcript = client, conversation, conversation.transcript
+        self._client, self._conversation = client, conversation
         is_async = inspect.iscoroutinefunction(inspect.unwrap(client.chat.completions.create))
         create = self._create_async if is_async else self._create
         self.chat = SimpleNamespace(completions=SimpleNamespace(create=create))
 
+    @property
+    def transcript(self) -> Transcript:
+        return self._conversation.transcript
+
     def __getattr__(self, name: str) -> Any:
-        if name in ("with_options", "copy", "with_raw_response", "with_streaming_response", "responses"):
+        if name.startswith(("_", "with_")) or name in ("copy", "beta", "responses"):
             raise AttributeError(f"{name} would bypass the policy. Use it on the client before with_policy.")
         return getattr(self._client, name)
 
@@ -63,26 +67,32 @@ class _Client:
         has_tool = isinstance(getattr(self._conversation.policy, "selector", None), CacheTool)
         if has_tool and (request.get("stream") or (request.get("n") or 1) > 1):
             raise InputError("A cache tool needs one whole reply at a time. Leave stream and n out.", param="stream")
-        before = copy.copy(self.transcript)
-        self.transcript.messages = before.messages + self._new(list(map(plain, messages)))
+        transcript, new = self.transcript, self._new(list(map(plain, messages)))
+        before = {name: copy.copy(value) for name, value in vars(transcript).items() if name != "usage"}
         try:
+            self._append(new)
             for _ in range(MAX_OWN_TURNS):
                 response = yield from self._conversation.ask(request)
-                if not has_tool or not self._answer_own_calls(response):
+                if not has_tool or not self._take_own_calls(response):
                     return response
             return (yield from self._conversation.ask(request | {"tool_choice": "none"}))
         except BaseException:  # the loop may try again with other messages
-            vars(self.transcript).update(vars(before))
+            vars(transcript).update(before)
             raise
 
     def _new(self, messages: list[Message]) -> list[Message]:
         """Those that the transcript lacks, after checking that the rest are as they were."""
-        own = set(self.transcript.own)
-        given = [message for index, message in enumerate(self.transcript.messages) if index not in own]
+        given, own, reply_is_given = list[Message](), set(self.transcript.own), False
+        for index, message in enumerate(self.transcript.messages):
+            reply_is_given = index not in own if message["role"] == "assistant" else reply_is_given
+            if index not in own:
+                given.append(message)
+            elif reply_is_given:  # this answers a call that the loop's copy of that reply lacks
+                calls = [call for call in given[-1]["tool_calls"] if call["id"] != message["tool_call_id"]]
+                given[-1] = given[-1] | {"tool_calls": calls}
         for index, message in enumerate(given):
-            if index >= len(messages) or (
-                message != messages[index] and read_messages([message]) != read_messages([messages[index]])
-            ):
+            now = messages[index : index + 1]
+            if not now or (now != [message] and read_messages(now) != read_messages([message])):
                 raise InputError(
                     f"messages[{index}] is missing or has changed since the last call. Operations go by index, so only "
                     "append messages, and call with_policy again for another conversation.",
@@ -91,20 +101,33 @@ class _Client:
         new = copy.deepcopy(messages[len(given) :])
         return [m | {"tool_calls": list(map(plain, m["tool_calls"]))} if m.get("tool_calls") else m for m in new]
 
-    def _answer_own_calls(self, response: Any) -> bool:
-        """Move the cache tool's calls from the response to the transcript. Gives whether it had no others."""
+    def _append(self, new: list[Message]) -> None:
+        """If they start with the last reply, put its withheld calls back, so that it is as the model wrote it."""
+        transcript, calls = self.transcript, new[0].get("tool_calls") or [] if new else []
+        withheld = {call["id"]: call for call in transcript.withheld}
+        if calls and all(call["id"] in withheld for call in calls):
+            kept = {call["id"]: call for call in calls}
+            transcript.messages.append(new.pop(0) | {"tool_calls": list((withheld | kept).values())})
+            self._answer([call for id, call in withheld.items() if id not in kept])
+        transcript.messages += new
+        transcript.withheld = []
+
+    def _take_own_calls(self, response: Any) -> bool:
+        """Take the cache tool's calls out of the response. If it has no others, answer them, and say so."""
         transcript, reply = self.transcript, as_json(response)["choices"][0]["message"]
-        calls = reply.get("tool_calls") or []
-        own = [call for call in calls if self._conversation.answer(call, reply) is not None]
-        if not own:
-            return False
-        start, alone = len(transcript.messages), len(own) == len(calls)
-        transcript.messages.append(reply if alone else {"role": "assistant", "tool_calls": own})
-        for call in own:
-            transcript.messages.append(
-                {"role": "tool", "tool_call_id": call["id"], "content": self._conversation.answer(call)}
-            )
-        transcript.own = [*transcript.own, *range(start, len(transcript.messages))]
-        message = response.choices[0].message
-        message.tool_calls = [kept for kept, call in zip(message.tool_calls, calls, strict=True) if call not in own]
-        return alone
+        calls, message = reply.get("tool_calls") or [], response.choices[0].message
+        others = [n for n, call in enumerate(calls) if self._conversation.answer(call, reply) is None]
+        if calls and not others:
+            transcript.own.append(len(transcript.messages))
+            transcript.messages.append(reply)
+            self._answer(calls)
+            return True
+        if len(others) < len(calls):
+            transcript.withheld, message.tool_calls = calls, [message.tool_calls[n] for n in others]
+        return False
+
+    def _answer(self, calls: list[Json]) -> None:
+        for call in calls:
+            result = {"role": "tool", "tool_call_id": call["id"], "content": self._conversation.answer(call)}
+            self.transcript.own.append(len(self.transcript.messages))
+            self.transcript.messages.append(result)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from akvjax.chat.families import Family
 from akvjax.chat.messages import Json
+from akvjax.chat.schemas import listed, options, properties_of, type_of, types_of
 
 _JSON = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
 _SPACE = re.compile(r"\s*")
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
 class Call(NamedTuple):
@@ -28,6 +28,8 @@ class _Patterns(NamedTuple):
     closing: re.Pattern[str]
     key: re.Pattern[str]
     value_end: re.Pattern[str]
+    key_on_new_line: re.Pattern[str]
+    next_call: re.Pattern[str]
 
 
 def read_block(text: str, at: int, family: Family, schemas: Mapping[str, Json]) -> tuple[list[Call], int] | None:
@@ -58,26 +60,6 @@ def read_block(text: str, at: int, family: Family, schemas: Mapping[str, Json]) 
     return calls, closing.end()
 
 
-def types_of(schema: Any, root: Json, depth: int = 8) -> set[str]:
-    """The JSON types that a schema names. `root` holds its definitions."""
-    if not isinstance(schema, dict) or not depth:
-        return set()
-    types = {name for name in _listed(schema.get("type")) if isinstance(name, str)}
-    types |= {_TYPES.get(type(value), "null") for value in _listed(schema.get("enum")) + _listed(schema.get("const"))}
-    for option in (*_listed(schema.get("anyOf")), *_listed(schema.get("oneOf")), *_listed(schema.get("allOf"))):
-        types |= types_of(option, root, depth - 1)
-    return types | types_of(referred_to(schema, root), root, depth - 1)
-
-
-def referred_to(schema: Json, root: Any) -> Any:
-    """The target of the schema's local `$ref`, or None."""
-    if not isinstance(path := schema.get("$ref"), str):
-        return None
-    for key in path.split("/")[1:]:
-        root = root.get(key) if isinstance(root, dict) else None
-    return root
-
-
 @cache
 def _patterns(family: Family) -> _Patterns:
     def loose(text: str) -> str:
@@ -90,9 +72,10 @@ def _patterns(family: Family) -> _Patterns:
     follows = rf"(?={key}|{loose(family.tail)}(?:{loose(family.closing)}|{head}))"
     value_end = r"\n?" * after.startswith("\n") + re.escape(after.strip()) + follows
     closing = loose(family.closing) or r"[\s;]*"
-    return _Patterns(
-        *map(re.compile, [head, loose(family.tail), closing, key + r"\n?" * before.endswith("\n"), value_end])
-    )
+    bare_key, bare_tail = key.removeprefix(r"\s*"), loose(family.tail).removeprefix(r"\s*")
+    next_call = f"{bare_tail}(?:{loose(family.closing)}{loose(family.opening)})?{head}"
+    key += r"\n?" * before.endswith("\n")
+    return _Patterns(*map(re.compile, [head, loose(family.tail), closing, key, value_end, rf"\n{bare_key}", next_call]))
 
 
 def _expect(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
@@ -109,7 +92,7 @@ def _objects(text: str, at: int) -> tuple[list[tuple[str, Any]], int]:
     """A call that is one JSON object, with its keys in any order, or a list of such calls."""
     value, at = _json(text, at)
     found = []
-    for call in _listed(value) or [None]:
+    for call in listed(value) or [None]:
         if not isinstance(call, dict) or not isinstance(name := call.pop("name", None), str) or not name:
             raise ValueError
         arguments = call.pop("arguments" if "arguments" in call else "parameters", None)
@@ -122,20 +105,26 @@ def _objects(text: str, at: int) -> tuple[list[tuple[str, Any]], int]:
 
 
 def _parameters(text: str, at: int, patterns: _Patterns, schema: Json) -> tuple[Json, int]:
-    properties, arguments = schema.get("properties"), {}
+    shapes, arguments = options(schema, schema), dict[str, Any]()
     while key := patterns.key.match(text, at):
         if not (end := patterns.value_end.search(text, key.end())):
             raise ValueError
-        types = types_of(properties.get(key[1]) if isinstance(properties, dict) else None, schema)
-        arguments[key[1]], at = _typed(text[key.end() : end.start()], types), end.end()
+        declared = [properties_of(shape).get(key[1], shape.get("additionalProperties")) for shape in shapes]
+        fields = [option for field in declared for option in options(field, schema)]
+        value = text[key.end() : end.start()]
+        arguments[key[1]], at = _typed(value, {name for field in fields for name in types_of(field)}), end.end()
+        # A value that has swallowed another argument, or another call, is one whose closing tag is missing.
+        swallowed = {inner[1] for inner in patterns.key_on_new_line.finditer(value)} - arguments.keys()
+        if patterns.next_call.search(value) or any(swallowed & properties_of(shape).keys() for shape in shapes):
+            raise ValueError
     return arguments, at
 
 
 def _typed(text: str, types: set[str]) -> Any:
-    """Raw text as a value of one of these types. It stays a string if it spells none of them."""
-    types = types | {"integer"} if "number" in types else types
+    """Raw text as a value of one of these types, or of any if there are none. Failing that, it stays a string."""
+    types = types | {"integer", "number"} if types & {"integer", "number"} else types
     for value in _readings(text) if types != {"string"} else ():
-        if not isinstance(value, str) and ("string" not in types or _TYPES.get(type(value), "null") in types):
+        if not isinstance(value, str) and (not types or type_of(value) in types):
             return value
     return text
 
@@ -143,8 +132,5 @@ def _typed(text: str, types: set[str]) -> Any:
 def _readings(text: str) -> Iterator[Any]:
     for read in json.loads, ast.literal_eval:  # Qwen3-Coder's template writes lists and booleans as Python does
         with suppress(ValueError, TypeError, SyntaxError, MemoryError):
-            yield json.loads(json.dumps(read(text.strip()), allow_nan=False))
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+            if not isinstance(value := read(text.strip()), tuple):  # as 1,000 would be
+                yield json.loads(json.dumps(value, allow_nan=False))

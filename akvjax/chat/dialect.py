@@ -37,7 +37,9 @@ class Abilities(NamedTuple):
     text_and_reasoning_with_calls: bool
     results: bool
     results_of_no_call: bool
+    system_message: bool
     later_system_messages: bool
+    user_messages_in_a_row: bool
     reasoning: bool
     earlier_reasoning_if_asked: bool
 
@@ -51,7 +53,7 @@ class Dialect:
         calls = [{"id": f"abcdefgh{n}", "function": {"name": f"tool_{n}", "arguments": {"a": "b"}}} for n in "34"]
         calling, thought = answer | {"tool_calls": calls[:1]}, {"reasoning_content": "<5>", "thinking": "<5>"}
         result = {"role": "tool", "content": "<6>", "tool_call_id": calls[0]["id"]}
-        bare = {"type": "function", "function": {"name": "tool_7"}}
+        bare, system = {"type": "function", "function": {"name": "tool_7"}}, {"role": "system", "content": "<8>"}
         called = self._try([user, calling | {"content": ""}, result])
         self.family = family_of(called.replace(MARK, ""), "tool_3")
         self._can = Abilities(
@@ -63,7 +65,9 @@ class Dialect:
             text_and_reasoning_with_calls="<2>" in self._try([user, calling | thought, result]),
             results="<6>" in called,
             results_of_no_call="<6>" in self._try([user, answer, result]),
-            later_system_messages="<8>" in self._try([user, answer, {"role": "system", "content": "<8>"}, user]),
+            system_message="<8>" in self._try([system, user]),
+            user_messages_in_a_row="<1>" in self._try([user, user]),
+            later_system_messages="<8>" in self._try([user, answer, system, user]),
             reasoning="<5>" in self._try([user, calling | thought | {"content": ""}, result]),
             earlier_reasoning_if_asked="<5>" in self._try([user, answer | thought, user], **{PRESERVE: True}),
         )
@@ -101,6 +105,11 @@ class Dialect:
             rendering = self._run([message for _, message in adapted], variables | offered)
         except Exception as error:  # a template can raise anything
             reason = str(error).replace(MARK, "")
+            probe = [{"role": "user", "content": "?"}]
+            for number, tool in enumerate(offered.get("tools", ()) if self._try(probe, **variables) else ()):
+                if not self._try(probe, **variables, tools=[tool]):
+                    where = f"tools[{number}]"
+                    raise InputError(f"The chat template rejects {where}: {reason}", param=where) from error
             raise InputError(f"The chat template rejects these messages: {reason}", param="messages") from error
         owned = [(adapted[place][0], start) for place, start in sorted(rendering.starts.items(), reverse=True)]
         return rendering._replace(starts={index: start for index, start in owned if index is not None})
@@ -109,7 +118,7 @@ class Dialect:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
         return self._renderer.render(messages, defaults | variables | variables_for(messages))
 
-    def _try(self, messages: list[Message], **variables: Any) -> str:
+    def _try(self, messages: list[Message], /, **variables: Any) -> str:
         try:
             return self._run(messages, variables).text
         except Exception:
@@ -129,8 +138,6 @@ class Dialect:
                 parts[0] |= {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
             elif role == "tool" and not can.parallel_calls:
                 parts[0]["name"] = answered[index]["function"]["name"] if index in answered else message.get("name")
-            elif role == "system" and index and not can.later_system_messages:
-                parts[0]["role"] = "user"
             adapted += ((index, part) for part in parts)
         if tools and not can.tools:
             if messages[0]["role"] != "system":
@@ -138,7 +145,18 @@ class Dialect:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             system = adapted[0][1]
             system["content"] = _joined("\n\n", system["content"], self._mark(_PLAIN_TOOLS).format(tools=listed))
-        return adapted
+        return self._in_allowed_roles(adapted)
+
+    def _in_allowed_roles(self, adapted: list[tuple[int | None, Message]]) -> list[tuple[int | None, Message]]:
+        can, result = self._can, list[tuple[int | None, Message]]()
+        for index, message in adapted:
+            if message["role"] == "system" and not (can.later_system_messages if result else can.system_message):
+                message["role"] = "user"
+            if result and result[-1][1]["role"] == message["role"] == "user" and not can.user_messages_in_a_row:
+                result[-1][1]["content"] = _joined("\n\n", result[-1][1]["content"], message["content"])
+            else:
+                result.append((index, message))
+        return result
 
     def _with_reasoning(self, message: Message, preserve: bool) -> Message:
         """Put the message's reasoning where the template reads it."""

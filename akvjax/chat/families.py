@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 class Family:
     """A block of calls is `opening`, then `head`, the arguments and `tail` for each call, then `closing`.
 
-    Grammars follow these strings exactly, as the templates do. The parser allows any white space between their tags.
+    Grammars follow these strings exactly. The parser allows any white space between their tags.
     """
 
     name: str
@@ -28,6 +28,8 @@ class Family:
     """What opens reasoning, what closes it, and what comes between that and the rest."""
     answer: str = ""
     """What opens the content."""
+    lead_in: str = ""
+    """What may come before a block: a tag, or where calls can follow text, what opens that text."""
     ends: tuple[str, ...] = ()
     """Tokens that end a reply, whatever the model's config says."""
     # Where models write more forms than grammars allow:
@@ -89,9 +91,10 @@ FAMILIES = (
         closing="",
         think=("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),
         answer="<|channel|>final<|message|>",
+        lead_in="<|channel|>commentary<|message|>",
         skipped=(
             "<|channel|>final<|message|>",
-            "<|channel|>final <|constrain|>json<|message|>",
+            *(f"<|channel|>final{gap}<|constrain|>{kind}<|message|>" for gap in ("", " ") for kind in ("json", "JSON")),
             "<|channel|>commentary<|message|>",
             "<|start|>assistant",
             "<|end|>",
@@ -107,6 +110,7 @@ FAMILIES = (
         tail="}",
         closing="",
         after_text=False,
+        lead_in="<|python_tag|>",
         skipped=("<|python_tag|>",),
         ends=("<|eom_id|>", "<|eot_id|>"),
     ),

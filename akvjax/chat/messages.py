@@ -135,5 +135,5 @@ def _calls(calls: Any, where: str) -> list[Json]:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         except (ValueError, RecursionError) as error:
             raise InputError(f"The arguments of {name!r} in {where} are not JSON: {error}.", param=where) from None
-        result.append({**call, "function": {"name": name, "arguments": arguments}})
+        result.append({**call, "function": {"name": name, "arguments": {} if arguments is None else arguments}})
     return result

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from functools import cache
 
@@ -24,7 +24,7 @@ class Thinking(Enum):
 class Parser:
     """Gives the deltas of OpenAI's stream. A call comes whole once it has closed, so a malformed one can be text.
 
-    White space next to markup is left out. Calls are read only if there are `tools`.
+    Line breaks next to markup are left out. Calls are read only if there are `tools`.
     """
 
     def __init__(self, family: Family, thinking: Thinking, tools: list[Json], parallel: bool = True) -> None:
@@ -39,7 +39,10 @@ class Parser:
         self._unread, self._space, self._after_markup = "", "", thinking is Thinking.BEGUN
         self._written = set[str]()  # the fields that have text
         self._searched = 0  # how much of an open block is known to hold no end of it
+        self._length = 0
         self.calls = 0
+        self.is_quoted: Callable[[str, int], bool] = lambda markup, at: False
+        """Whether the markup that starts at this place in the whole text is to stay text."""
 
     @property
     def done(self) -> bool:
@@ -47,13 +50,12 @@ class Parser:
         return self.calls > 0 and not self._parallel
 
     def push(self, text: str) -> list[Json]:
-        self._unread += text
+        self._unread, self._length = self._unread + text, self._length + len(text)
         return list(self._read(final=False))
 
     def finish(self, text: str = "") -> list[Json]:
         """The deltas for the last of the text, and for whatever was held back."""
-        self._unread += text
-        deltas = list(self._read(final=True))
+        deltas = self.push(text) + list(self._read(final=True))
         return deltas + [{self._field: self._space}] * bool(self._space and not self._after_markup)
 
     def parse(self, text: str) -> Message:
@@ -75,12 +77,14 @@ class Parser:
                 continue
             if not (marker := found["whole"]):
                 return
-            if marker not in self._openers:
+            if self.is_quoted(marker, self._length - len(self._unread)):
+                yield from self._write(len(marker))
+            elif marker not in self._openers:
+                yield from self._skip(len(marker))
                 self._field = _REASONING if marker == self._family.think[0] else _CONTENT
-                self._skip(len(marker))
             elif block := self._block(len(marker), final):
+                yield from self._skip(block[1])
                 yield from map(self._call, block[0] if self._parallel else block[0][:1])
-                self._skip(block[1])
             elif final:
                 yield from self._write(len(marker))
             else:
@@ -97,7 +101,10 @@ class Parser:
         heading = {"index": self.calls - 1, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
         return {"tool_calls": [heading | {"function": call._asdict()}]}
 
-    def _skip(self, length: int) -> None:
+    def _skip(self, length: int) -> Iterator[Json]:
+        """Pass over markup. Spaces that end the line before it are still text, or the next prompt would differ."""
+        if (spaces := self._space.partition("\n")[0]) and self._field in self._written and not self._after_markup:
+            yield {self._field: spaces}
         self._unread, self._space, self._after_markup, self._searched = self._unread[length:], "", True, 0
 
     def _write(self, length: int) -> Iterator[Json]:

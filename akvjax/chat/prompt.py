@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 
 from akvjax.cache.history import Edit, History, Span
 from akvjax.chat.dialect import Dialect
 from akvjax.chat.encoder import MARK, Encoder
-from akvjax.chat.messages import Json, Message
+from akvjax.chat.messages import Json, Message, think_block
 from akvjax.chat.operations import MessageOperation
 from akvjax.chat.parser import Parser, Thinking
 from akvjax.chat.selections import Located, Selection, locate, text_of
@@ -76,10 +76,21 @@ class Prompt:
 
     def omitted(self) -> list[list[str]]:
         """For each message, the fields that the template left out, such as an earlier turn's reasoning."""
-        selections = self._whole(range(len(self.messages)), "reasoning_content", "content")
+        selections, names = [], []
+        for whole in self._whole(range(len(self.messages)), "reasoning_content", "content"):
+            message = self.messages[whole.message]
+            thinks = message["role"] == "assistant" and whole.field == "content"
+            if thinks and (block := think_block(message["content"], self._dialect.opens_thinking)):
+                parts = {"reasoning_content": block.span("reasoning"), "content": (block.end(), whole.stop)}
+            else:
+                parts = {whole.field: (0, whole.stop)}
+            for name, (start, stop) in parts.items():
+                if message[whole.field][start:stop].strip():
+                    selections.append(whole._replace(start=start, stop=stop))
+                    names.append(name)
         fields: list[list[str]] = [[] for _ in self.messages]
-        for (index, field, *_), stretches in zip(selections, self._locate(selections).spans, strict=True):
-            fields[index] += [field] * (not stretches)
+        for selection, name, stretches in zip(selections, names, self._locate(selections).spans, strict=True):
+            fields[selection.message] += [name] * (not stretches)
         return fields
 
     def _whole(self, indices: Iterable[int], *fields: str) -> list[Selection]:
@@ -114,21 +125,14 @@ class Prompt:
     def _edges(self) -> list[int]:
         """Where in the text each message starts, and the last one ends."""
         text, footer, ending = self._text, self._dialect.footer, self._dialect.generation_prompt
-        task = next((index for index, message in enumerate(self.messages) if message["role"] != "system"), None)
         starts, written = dict[int, int](), 0  # `written` is the end of the last text found outside the loops
         for index, message in enumerate(self.messages):
             if index == 0 and message["role"] == "system":
                 starts[index] = 0
-            elif index in self._starts:
-                starts[index] = max(self._starts[index], written)
+            elif index in self._starts:  # some templates write the system message inside the next one
+                starts[index] = max(self._starts[index], written if index - 1 in self._outside else 0)
             elif index in self._outside:
-                begins = self._outside[index][0]
-                earlier = text.rfind(footer, written, begins) if footer else -1
-                # Llama 3 lists the tools in the first user message, and they must outlive it.
-                holds_tools = index == task and self.tools
-                starts[index] = (
-                    begins if holds_tools else earlier + len(footer) if earlier >= 0 else min(written, begins)
-                )
+                starts[index] = self._start_outside_loops(index, max(written, starts.get(index - 1, 0)))
             written = self._outside.get(index, (0, written))[1]
         if ending and text.endswith(ending):
             edges = [len(text) - len(ending)]
@@ -139,6 +143,15 @@ class Prompt:
         for index in reversed(range(len(self.messages))):  # an empty message may have left no trace
             edges.append(starts.get(index, edges[-1]))
         return edges[::-1]
+
+    def _start_outside_loops(self, index: int, earliest: int) -> int:
+        """After the footer of the message before, or else at its own text."""
+        begins, footer = self._outside[index][0], self._dialect.footer
+        if self.tools and all(message["role"] == "system" for message in islice(self.messages, index)):
+            return begins  # Llama 3 lists the tools in the first user message, and they must outlive it
+        if footer and (at := self._text.rfind(footer, earliest, begins)) >= 0:
+            return at + len(footer)
+        return begins if index else 0
 
 
 def _cannot_tell_apart() -> InputError:

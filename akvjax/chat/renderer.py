@@ -11,6 +11,7 @@ from jinja2.visitor import NodeTransformer
 from akvjax.chat.messages import Json, Message
 
 _TRACE = "the trace"  # a variable and a filter that no template can spell
+_TESTS = "startswith", "endswith"  # their arguments are compared with a message's text, and never written
 
 
 class Rendering(NamedTuple):
@@ -32,8 +33,11 @@ class Renderer:
         tree = environment.parse(source)
         for text in tree.find_all(nodes.TemplateData):
             text.data = mark(text.data)
+        tests = [call for call in tree.find_all(nodes.Call) if getattr(call.node, "attr", "") in _TESTS]
+        compared = {id(constant) for call in tests for constant in call.find_all(nodes.Const)}
         for constant in tree.find_all(nodes.Const):
-            constant.value = mark(constant.value) if isinstance(constant.value, str) else constant.value
+            if isinstance(constant.value, str) and id(constant) not in compared:
+                constant.value = mark(constant.value)
         self.reserved = {"messages", "tools", "documents", "add_generation_prompt", _TRACE, *environment.globals}
         self._template = environment.from_string(_TraceLoops().visit(tree).set_lineno(1).set_environment(environment))
 

@@ -20,7 +20,10 @@ _REWRITES = {
     re.escape("(not loop.last and reasoning_content)"): rf"\g<0> or ({PRESERVE} and enable_thinking is false)",
     # gpt-oss would give every result the name of the last of several calls.
     r'(?<=<\|start\|>functions\." \+ )last_tool_call\.name': r"(message.name or \g<0>)",
-    # It also searches all later messages for an answer at each call, which takes quadratic time.
+    # It and MiroThinker fail on a schema that has anything but a string in these places.
+    r'(?<=default: " )\+(?= param_spec\.default }})|(?<=": " )\+(?= \(prop_value\.type)': "~",
+    r'(?<=": " \+ )prop_value\.description': r'(\g<0> or "")',
+    # gpt-oss searches all later messages for an answer at each call, which takes quadratic time.
     r"(?<=future_message in )loop_messages\[loop\.index:\]": _LAST_ANSWER_IF_LATER,
 }
 

@@ -13,6 +13,7 @@ from akvjax.chat.encoder import Encoder
 from akvjax.chat.messages import Json, Message, read_messages, read_tools
 from akvjax.chat.operations import read_operations
 from akvjax.chat.prompt import Prompt
+from akvjax.chat.reply import Vocabulary
 from akvjax.errors import InputError
 from akvjax.models.checkpoint import Source, fetch
 
@@ -53,8 +54,10 @@ class ChatTemplate:
         self.end_ids = sorted({id for id in ends if id is not None})
         """The tokens that end a reply."""
         added = self.tokenizer.get_added_tokens_decoder().items()
-        self.unspoken_ids = {id for id, token in added if token.special and token.content not in self.family.markup}
-        """The special tokens that are left out of a reply's text."""
+        tags = {
+            id: token.content for id, token in added if token.content in self.family.markup and token.content.strip()
+        }
+        self.vocabulary = Vocabulary(self.tokenizer, {id for id, token in added if token.special} - tags.keys(), tags)
 
     def prompt(self, messages: Messages, *, tools: Sequence[Json] | None = None, **variables: Any) -> Prompt:
         return self.render(read_messages(messages), read_tools(tools), variables)

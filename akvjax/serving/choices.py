@@ -6,7 +6,6 @@ from typing import ClassVar
 from akvjax.chat.messages import Json
 from akvjax.chat.parser import Parser, message_of
 from akvjax.chat.reply import Reply
-from akvjax.chat.template import ChatTemplate
 from akvjax.serving.request import Completion, Token
 
 
@@ -17,9 +16,8 @@ class Choice:
     objects: ClassVar = "text_completion", "text_completion"
     """The `object` of a whole response, and of a chunk."""
 
-    def __init__(self, index: int, template: ChatTemplate, stops: Sequence[str], logprobs: bool) -> None:
-        self._index, self._tokenizer, self._wants_logprobs = index, template.tokenizer, logprobs
-        self._reply = Reply(template.tokenizer, stops, template.unspoken_ids)
+    def __init__(self, index: int, reply: Reply, logprobs: bool) -> None:
+        self._index, self._reply, self._wants_logprobs = index, reply, logprobs
         self._deltas: list[Json] = []
         self._offsets = [0]  # where each token starts in the text
 
@@ -58,7 +56,7 @@ class Choice:
         return {"index": self._index, **body, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _text(self, token_id: int) -> str:
-        return self._tokenizer.decode([token_id], skip_special_tokens=False)
+        return self._reply.vocabulary.tokenizer.decode([token_id], skip_special_tokens=False)
 
     def _read(self, text: str, final: bool) -> list[Json]:
         return [{"content": text}] if text else []
@@ -85,11 +83,9 @@ class ChatChoice(Choice):
     id_prefix = "chatcmpl"
     objects = "chat.completion", "chat.completion.chunk"
 
-    def __init__(
-        self, index: int, template: ChatTemplate, stops: Sequence[str], logprobs: bool, parser: Parser
-    ) -> None:
-        super().__init__(index, template, stops, logprobs)
-        self._parser = parser
+    def __init__(self, index: int, reply: Reply, logprobs: bool, parser: Parser) -> None:
+        super().__init__(index, reply, logprobs)
+        self._parser, parser.is_quoted = parser, reply.is_quoted
 
     @property
     def ended(self) -> bool:

@@ -1,12 +1,14 @@
 """The bodies of requests. A field that would change the answer is honoured or refused, never ignored."""
 
 import re
+from difflib import get_close_matches
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from akvjax.chat.grammar import Form
+from akvjax.chat.forms import Form
 from akvjax.chat.messages import Json
+from akvjax.chat.operations import FIELDS
 from akvjax.errors import InputError
 from akvjax.serving.request import MAX_TOP_LOGPROBS, Sampling
 
@@ -36,7 +38,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["custom_logit_processor", "lora_path", "cache_salt", "session_params"], ()),
 }
 _NEAR_MISS = re.compile(
-    r"drops?(messages?|msgs?|rules?|tokens?)?|repos(ition)?s?(at)?|caches?(ops|operations|polic(y|ies))?"
+    r"drops?(msgs?|tokens?)?|repos(at)?|caches?(ops|operations)?|(dropmessage|droprule|reposition|cachepolic).*"
     r"|(rolling|message|thinking|text|keeptext)drop|preservethinkinghistory"
 )
 
@@ -45,11 +47,14 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class JsonSchema(BaseModel):
+class JsonSchema(BaseModel, extra="forbid"):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
     schema_: Json | None = Field(None, alias="schema")
 
 
-class ResponseFormat(BaseModel):
+class ResponseFormat(BaseModel, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -98,22 +103,22 @@ class Body(BaseModel):
                     raise InputError(f"{name}={value!r:.80} is not supported. Leave {name} out.", param=name)
             elif name == "extra_body":
                 raise InputError("extra_body is a client's option. In JSON, put its fields at the top.", param=name)
-            elif _NEAR_MISS.fullmatch(re.sub(r"[\s_-]", "", name.lower())):
+            elif _NEAR_MISS.fullmatch(re.sub(r"[\s_-]", "", name.lower())) or get_close_matches(
+                name, FIELDS[1:], 1, 0.85
+            ):
                 raise InputError(f"There is no field {name!r} here. Use {self.cache_fields}.", param=name)
         return self
 
     @property
     def content_schema(self) -> Json | None:
         """The schema that `response_format` sets."""
-        match self.response_format:
-            case ResponseFormat(type="json_object") | ResponseFormat(json_schema=JsonSchema(schema_=None)):
-                return {"type": "object"}
-            case ResponseFormat(type="json_schema", json_schema=JsonSchema(schema_=schema)):
-                return schema
-            case ResponseFormat(type="json_schema"):
-                where = "response_format.json_schema"
-                raise InputError(f'{where} is missing. Give it as {{"name": ..., "schema": ...}}.', param=where)
-        return None
+        if not (shape := self.response_format) or shape.type == "text":
+            return None
+        if (shape.type == "json_schema") != (shape.json_schema is not None):
+            where = "response_format.json_schema"
+            raise InputError(f'Give {where}, as {{"name": ..., "schema": ...}}, with that type alone.', param=where)
+        schema = shape.json_schema.schema_ if shape.json_schema else None
+        return {"type": "object"} if schema is None else schema
 
     def sampling(self, top_logprobs: int | None, default_max_tokens: int | None = None) -> Sampling:
         penalties = "frequency_penalty", "presence_penalty", "repetition_penalty"

@@ -9,12 +9,14 @@ from typing import Any
 from akvjax.agent.policy import CachePolicy
 from akvjax.cache.history import History
 from akvjax.chat.families import PLAIN
-from akvjax.chat.grammar import Form, Grammars
+from akvjax.chat.forms import Form
+from akvjax.chat.grammar import Grammars
 from akvjax.chat.messages import Json, require_text
 from akvjax.chat.operations import read_token_edits
 from akvjax.chat.parser import Thinking
+from akvjax.chat.reply import Reply
 from akvjax.chat.template import ChatTemplate
-from akvjax.errors import InputError, naming, require_type
+from akvjax.errors import InputError, require_type
 from akvjax.serving.choices import ChatChoice, Choice
 from akvjax.serving.engine import Engine
 from akvjax.serving.exchange import Event, Exchange, Order
@@ -23,6 +25,7 @@ from akvjax.serving.request import Sampling
 from akvjax.serving.schema import Body, ChatRequest, TextRequest
 
 _TEXT_TOKENS = 16  # OpenAI's default max_tokens for a text completion
+_CONTEXT_TOKENS = 4  # enough for any character
 
 
 class Service:
@@ -64,9 +67,15 @@ class Service:
 
     def start(self, body: ChatRequest | TextRequest, notify: Callable[[Event], object]) -> Exchange:
         """Tokenise and submit a request. It goes on as the engine steps."""
-        with naming("messages" if isinstance(body, ChatRequest) else "prompt"):
+        try:
             order = self._chat_order(body) if isinstance(body, ChatRequest) else self._text_order(body)
             return Exchange(order, self.engine, self.name, notify)
+        except InputError as error:  # the engine does not know what the request called these
+            if error.param in (None, "prompt"):
+                error.param = "messages" if isinstance(body, ChatRequest) else "prompt"
+            elif error.param == "max_tokens" and body.max_completion_tokens:
+                error.param = "max_completion_tokens"
+            raise
 
     def _respond(self, body: ChatRequest | TextRequest) -> Json:
         if body.stream:
@@ -84,20 +93,17 @@ class Service:
     def _chat_order(self, body: ChatRequest) -> Order:
         sampling, plan = body.sampling(body.top_logprobs), self._plan(body)
         prompt, form = plan.prompt, body.form(plan.prompt.tools)
+        if form.must_call and prompt.family is PLAIN and body.parallel_tool_calls is None:
+            form = replace(form, parallel=False)  # a model that never learnt to call does not know when to stop
         # A grammar keeps the model to the tools that are allowed. It also ends the reply, which ignore_eos forbids.
         barred = len(form.tools) < len(prompt.tools) and not sampling.ignore_eos
         strict = any(tool["function"].get("strict") for tool in form.tools)
         held = form.must_call or barred or strict or form.schema is not None
         matcher = self._grammars.matcher(form, prompt.family, prompt.thinking) if held else None
+        replies = [Reply(self.template.vocabulary, body.stop or ()) for _ in range(body.n or 1)]
         choices: list[Choice] = [
-            ChatChoice(
-                index,
-                self.template,
-                body.stop or (),
-                bool(body.logprobs),
-                prompt.parser(bool(form.tools), form.parallel),
-            )
-            for index in range(body.n or 1)
+            ChatChoice(index, reply, bool(body.logprobs), prompt.parser(bool(form.tools), form.parallel))
+            for index, reply in enumerate(replies)
         ]
         cache, stream = echo(plan.operations, plan.history), _stream(body, plan.names_cache_field)
         return Order([plan.history], choices, self._with_ends(sampling, held), matcher, cache, *stream)
@@ -110,8 +116,9 @@ class Service:
             ids = self.template.tokenizer.encode_batch_fast([prompt])[0].ids if isinstance(prompt, str) else prompt
             histories.append(History().extend(ids, read_token_edits(body.cache, len(ids))))
         matcher = None if schema is None else self._grammars.matcher(Form([], schema=schema), PLAIN, Thinking.NO)
-        count = len(histories) * (body.n or 1)
-        choices = [Choice(index, self.template, body.stop or (), body.logprobs is not None) for index in range(count)]
+        ends = [history.tokens[-_CONTEXT_TOKENS:].tolist() for history in histories for _ in range(body.n or 1)]
+        replies = [Reply(self.template.vocabulary, body.stop or (), end) for end in ends]
+        choices = [Choice(index, reply, body.logprobs is not None) for index, reply in enumerate(replies)]
         cache, stream = echo(token_operations(histories[0]), histories[0]), _stream(body, body.cache is not None)
         return Order(histories, choices, self._with_ends(sampling, matcher is not None), matcher, cache, *stream)
 

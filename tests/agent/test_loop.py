@@ -1,18 +1,22 @@
 """The agent loop and the wrapper, over a real engine that says what each test scripts."""
 
 import asyncio
+import functools
 import json
 from itertools import pairwise
 from typing import Literal
 
 import httpx
+import numpy as np
 import openai
+import pydantic
 import pytest
 
 import akvjax as akv
 from akvjax.agent import (
     Agent,
     CachePolicy,
+    CutOffError,
     FullContext,
     KeepResults,
     Never,
@@ -24,8 +28,10 @@ from akvjax.agent import (
     cost,
     drop_context,
     semantic_drop,
+    steps,
     with_policy,
 )
+from akvjax.agent.functions import Function
 from tests import tiny
 from tests.scripts import call, saying
 from tests.serving import servers
@@ -115,6 +121,68 @@ def test_functions_are_described_checked_and_may_fail_or_be_asynchronous(engine,
     )
 
 
+def add(a: "int", b: int = 2, json: int = pydantic.Field(0, description="More.")) -> "Unknown":
+    """Adds."""
+    return a + b + json
+
+
+class Finder:
+    def __call__(self, a: int):
+        return next(iter(()))
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "parameters", "result"),
+    [
+        (add, "add", ["a", "b", "json"], "3"),
+        (functools.partial(add, b=5), "add", ["a", "json"], "6"),
+        (functools.update_wrapper(functools.partial(add, b=5), add), "add", ["a", "json"], "6"),
+        (functools.cache(add), "add", ["a", "b", "json"], "3"),
+        (Finder(), "Finder", ["a"], "Error: RuntimeError: StopIteration"),
+        (lambda **more: [more, np.arange(2), b"x", "\udc80"], "<lambda>", [], '[{"a": 1}, [0, 1], "x", "?"]'),
+    ],
+)
+def test_callables_of_every_kind(function, name, parameters, result):
+    tool = Function(function)
+    assert (tool.name, list(tool.schema["function"]["parameters"]["properties"])) == (name, parameters)
+    assert asyncio.run(steps.run_async(tool.call('{"a": 1}'))) == result
+
+
+def test_a_reply_that_is_cut_off_is_no_answer_and_can_be_asked_for_again(engine, template, service):
+    agent = Agent(service, [read], max_tokens=20)
+    agent.transcript = Transcript([{"role": "user", "content": "Go."}])
+    with saying(engine, template, [READS[0], READS[0], "Done."]):
+        with pytest.raises(CutOffError, match="tool_call"):
+            agent.run()
+        agent.options["max_tokens"] = 200
+        assert agent.run() == "Done." and len(agent.transcript.messages) == 4
+    with pytest.raises(akv.InputError, match="Use policy"):
+        Agent(service, polcy=Trim())
+
+
+def test_a_policy_that_follows_a_baseline_changes_nothing_earlier(engine, template, service):
+    with saying(engine, template, [*READS, READS[0], "Done."]):
+        (first := Agent(service, [read], policy=FullContext())).run("Go.")
+        Agent(service, [read], policy=POLICY, transcript=first.transcript).run("More.")
+    assert [op["after"] for op in first.transcript.operations] == [12]
+
+
+def test_a_streamed_baseline_gets_no_default_policy_and_a_summary_keeps_the_latest_task(url, engine, template):
+    create = with_policy(openai.OpenAI(base_url=url, api_key="none"), Summarise(at=150)).chat.completions.create
+    messages = [
+        {"role": role, "content": text} for role, text in (("user", "One."), ("assistant", "Yes."), ("user", "Two."))
+    ]
+    with saying(engine, template, ["The summary."] * 9) as histories:
+        for size in 800, 1, 1, 1:
+            messages += [{"role": "assistant", "content": "~" * size}, {"role": "tool", "content": "ok"}]
+            list(create(model="m", messages=messages, stream=True, max_tokens=1))
+    texts = [template.decode(history.tokens.tolist()) for history in histories]
+    assert ["Write a summary" in text for text in texts] == [True, False, True, False, False, False]
+    assert all(part in texts[-1] for part in ("One.", "Two.", "The summary.")) and not any(
+        h.operations for h in histories
+    )
+
+
 def test_a_saved_agent_resumes_as_if_it_had_never_stopped(engine, template, service, tmp_path):
     def interrupted(page: int):
         ran.append(page)
@@ -150,6 +218,8 @@ def test_a_transcript_of_version_1_opens_and_others_are_refused(tmp_path):
         "settled": 1,
         "digest": "b91eab95d6c901aa26692710ca59d8c354786a715d5c6a4ceb1598f64eaf74b0",
         "own": [],
+        "withheld": [],
+        "tokens": 4,
         "summary": "",
         "summarised": 0,
     }
@@ -202,7 +272,7 @@ def test_a_wrapped_loop_never_sees_the_cache_tool_and_can_be_resumed(url, engine
             [],
         )
         saved = Transcript().to_json()
-        for _ in range(4):
+        for _ in range(5):
             wrapped = with_policy(client, policy, transcript=Transcript.from_json(json.loads(json.dumps(saved))))
             reply = (
                 (await wrapped.chat.completions.create(model="m", messages=messages, tools=tools)).choices[0].message
@@ -210,16 +280,19 @@ def test_a_wrapped_loop_never_sees_the_cache_tool_and_can_be_resumed(url, engine
             seen.append([each.function.name for each in reply.tool_calls or ()])
             messages += [reply.to_dict(), {"role": "tool", "content": "long"}]
             saved = wrapped.transcript.to_json()
-        return seen, saved["operations"]
+        return seen, saved["operations"], saved["usage"]
 
     policy, tools = (
         CachePolicy(selector=drop_context, reposition=Never()),
         [{"type": "function", "function": {"name": "read"}}],
     )
     mixed = f"{READS[2]}\n{call('drop_context', message_ids=[6])}"
-    with saying(engine, template, [READS[0], call("drop_context", message_ids=[2]), READS[1], mixed, "Done."]):
-        seen, operations = asyncio.run(converse())
-    assert seen == [["read"]] * 3 + [[]]
+    with saying(
+        engine, template, [READS[0], call("drop_context", message_ids=[2]), READS[1], mixed, READS[3], "Done."]
+    ):
+        seen, operations, usage = asyncio.run(converse())
+    assert seen == [["read"]] * 4 + [[]]
+    assert all(now["prompt_tokens"] - computed(now) == before["total_tokens"] for before, now in pairwise(usage))
     assert [(op["after"], op["drop"]) for op in operations] == [(4, [2]), (8, [6])]
 
 

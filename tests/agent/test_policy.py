@@ -111,6 +111,7 @@ def test_no_turn_changes_the_past_and_a_policy_sees_the_historys_own_counts(temp
         (lambda: EveryTurns(0), "turns is 0"),
         (lambda: CachePolicy(selector=lambda _: [9]).operations(agent(1)), "selector gave 9"),
         (lambda: CachePolicy(TokensAbove(5)).operations(agent(1)), "counts tokens"),
+        (lambda: CachePolicy(selector=KeepResults(0)).operations(agent(1, 1), [range(9)] * 6), "limit is not known"),
         (lambda: CachePolicy(selector=lambda _: []).to_json(), "selector is code"),
         (lambda: cost({"prompt_tokens": 1, "completion_tokens": 1}, "other"), "no prices for 'other'"),
         (lambda: cost([{}]), "no prompt_tokens"),
@@ -148,6 +149,13 @@ def test_drop_context_drops_visible_results_and_one_bad_id_rejects_the_call():
     assert [m["content"] for m in labelled[1:4:2]] == ["task", "[message_id: 3]\nresult 0"] and tools == [
         drop_context.schema
     ]
+
+
+def test_a_repos_that_the_model_asks_for_waits_for_its_drop():
+    policy, messages = CachePolicy(EveryTurns(3), drop_context, Never()), agent(1)
+    ask(policy, messages, "drop_context", message_ids=[3], reposition=True)
+    ask(policy, messages, "look")
+    assert policy.operations(messages) == [{"after": 7, "drop": [3], "reposition": True}]
 
 
 def test_semantic_drop_answers_repeats_of_failed_and_resolved_calls_from_their_notes():

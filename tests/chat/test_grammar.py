@@ -8,7 +8,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from akvjax import InputError
-from akvjax.chat.grammar import Form, Grammars
+from akvjax.chat.forms import Form
+from akvjax.chat.grammar import Grammars
 from akvjax.chat.parser import Parser, Thinking
 from tests import tiny
 from tests.chat.test_parser import BY_NAME
@@ -28,7 +29,7 @@ PARAMETERS = {
     "$defs": {"Unit": {"type": "string", "enum": ["c", "f"]}},
 }
 TOOLS = [{"function": {"name": "weather", "parameters": PARAMETERS, "strict": True}}, {"function": {"name": "now"}}]
-HARMONY = [f"<|{name}|>" for name in "start end message channel constrain".split()]
+HARMONY = [f"<|{name}|>" for name in "start end message channel constrain python_tag".split()]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<minimax:tool_call>", "</minimax:tool_call>"]
 END = 1
 
@@ -103,7 +104,7 @@ def test_strict_tools_leave_the_model_free_to_answer_or_to_call(grammars, tokeni
     assert "Sure <b>" in walk(free.copy(), tokenizer, before + family.answer + "Sure <b>", 0)
     for seed in range(4):
         words = "Let me see.\n" * (family.after_text and not family.answer and seed % 2)
-        start = (before if family.after_text else "") + words + (family.opening or "{")
+        start = (before if family.after_text else "") + words + (family.opening or '{"name"')
         assert_valid_calls(Parser(family, Thinking.MAYBE, TOOLS).parse(walk(free.copy(), tokenizer, start, seed)))
 
 
@@ -124,8 +125,60 @@ def test_a_raw_string_may_hold_tags_and_line_breaks(grammars, tokenizer, family)
     "schema", [{"type": "nonsense"}, {"$ref": "#/nowhere"}, {"type": "integer", "minimum": 2, "maximum": 1}]
 )
 def test_a_schema_that_cannot_be_enforced_is_named(grammars, schema):
-    tool = {"function": {"name": "f", "parameters": {"properties": {"a": schema}, "required": ["a"]}}}
+    tool = {"function": {"name": "f", "parameters": {"properties": {"a": schema}, "required": ["a"]}, "strict": True}}
     for form, param in (Form(TOOLS, schema=schema), "response_format"), (Form([tool], True), "tools"):
         with pytest.raises(InputError, match="cannot be enforced") as raised:
             grammars.matcher(form, BY_NAME["hermes"], Thinking.NO)
         assert raised.value.param == param
+
+
+UNIT = {"$ref": "#/$defs/Unit"}
+ARGUMENTS = {"type": "object", "properties": {"a": UNIT}, "required": ["a"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3-coder", "minimax-m2"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/Arguments"},
+        {"anyOf": [ARGUMENTS, ARGUMENTS | {"properties": {"b": {"type": "boolean"}}, "required": ["b"]}]},
+        ARGUMENTS | {"properties": {"a": {"anyOf": [UNIT, {"type": "null"}]}, "b": {"allOf": [UNIT]}}},
+        ARGUMENTS
+        | {"properties": {"a": UNIT, "b": {"type": "array", "items": {"$ref": "#/properties/a"}, "maxItems": 2}}},
+        {"additionalProperties": UNIT},
+    ],
+)
+def test_references_and_unions_hold_as_schema_writers_emit_them(grammars, tokenizer, family, schema):
+    schema, family, found = (
+        schema | {"$defs": {"Unit": {"enum": ["1", "2"]}, "Arguments": ARGUMENTS}},
+        BY_NAME[family],
+        [],
+    )
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    for seed in range(8):
+        text = walk(grammars.matcher(Form(tools, True, False), family, Thinking.NO), tokenizer, "", seed)
+        found.append(
+            json.loads(Parser(family, Thinking.NO, tools).parse(text)["tool_calls"][0]["function"]["arguments"])
+        )
+        jsonschema.validate(found[-1], schema)
+    assert any(found)
+
+
+@pytest.mark.parametrize(
+    ("family", "start"),
+    [
+        ("llama3", '<|python_tag|>{"name": "now", "parameters": {}}'),
+        ("llama3", '{"answer": 1}'),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>I will.<|end|><|start|>assistant<|channel|>commentary to=functions.now",
+        ),
+        ("hermes", '<tool_call>\n{"name": "mail", "arguments": {"to": "a@b"}}'),
+    ],
+)
+def test_a_strict_tool_forbids_nothing_else_that_a_model_would_write(grammars, tokenizer, family, start):
+    beyond = {
+        "function": {"name": "mail", "parameters": {"properties": {"to": {"type": "string", "pattern": "^(?!x)"}}}}
+    }
+    matcher = grammars.matcher(Form([*TOOLS, beyond]), BY_NAME[family], Thinking.NO)
+    assert walk(matcher, tokenizer, start, 0).startswith(start)

@@ -97,6 +97,16 @@ def test_ordinary_text_is_untouched(text):
     assert read("llama3", text) == read("hermes", text) == (None, text, [])
 
 
+@pytest.mark.parametrize("family", ["qwen3-coder", "minimax-m2"])
+def test_a_value_with_no_closing_tag_never_swallows_the_next_argument_or_call(family):
+    first, second, rest = CALLS[family].split("</parameter>")
+    again = first.removeprefix(BY_NAME[family].opening) if family == "minimax-m2" else "\n" + first
+    closing = BY_NAME[family].tail + BY_NAME[family].closing * (family == "qwen3-coder")
+    for text in f"{first}{second}</parameter>{rest}", f"{first}\n{closing}{again}</parameter>{rest}":
+        _, content, calls = read(family, text)
+        assert content.startswith(first) and all("<" not in arguments.get("text", "") for _, arguments in calls)
+
+
 def test_without_tools_a_call_is_text():
     assert read("hermes", CALLS["hermes"], Thinking.NO, tools=[]) == (None, CALLS["hermes"], [])
 
@@ -116,6 +126,8 @@ def test_a_call_with_no_parameters_streams_an_empty_object():
         ("text", "", ""),
         ("n", " 12 ", 12),
         ("n", "many", "many"),
+        ("n", "[1]", "[1]"),
+        ("unlisted", "1,000", "1,000"),
         ("maybe", "null", None),
         ("maybe", "12", "12"),
         ("kind", "2", "2"),

@@ -130,6 +130,21 @@ def test_nothing_that_a_client_sent_vanishes(template):
     assert "look" not in owned[7] and "count" not in owned[8]
 
 
+def test_schemas_with_more_than_strings_and_results_sent_as_a_user_read_as_in_transformers(name, folder, template):
+    fields = {"a": {"enum": [1, 2], "default": 1}, "b": {"type": ["string", "null"]}, "c": {"description": None}}
+    template.prompt(TALK, tools=[{"type": "function", "function": {"name": "f", "parameters": {"properties": fields}}}])
+    messages = [TALK[0], TALK[3], {"role": "user", "content": "<tool_response>\nout\n</tool_response>"}]
+    own = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False
+    )
+    assert text(template, template.prompt(messages, date=datetime.now().isoformat()).ids) == own
+
+
+def test_reasoning_left_out_of_a_think_block_is_reported(name, template):
+    omitted = template.prompt([TALK[0], {"role": "assistant", "content": "<think>a</think>b"}, TALK[0]]).omitted()
+    assert omitted[1] == ["reasoning_content"] * (name in THINKERS[:-1])
+
+
 def test_dropping_a_first_user_message_keeps_the_tools(template):
     history = template.history(TALK[:1], [{"after": 0, "drop": [0]}], tools=TOOLS)
     assert "count" in text(template, history.tokens[: history.dropped[0].start])

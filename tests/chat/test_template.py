@@ -107,8 +107,26 @@ def test_a_template_with_no_control_tokens_and_the_system_message_inside_the_fir
     assert owned == ["[user] Rules.", " the quick fox\n", "[assistant] over\n", "[user] lazy dogs\n"]
 
 
-def test_operations_are_refused_where_messages_come_out_of_order(tmp_path):
-    template = ChatTemplate(tiny.write_tokenizer(tmp_path, tiny.CHATML.replace("m in messages", "m in messages[::-1]")))
+def test_a_template_whose_roles_must_alternate_takes_a_system_message_tools_and_parallel_results(tmp_path):
+    check = "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('no') }}{% endif %}"
+    source = f"{{% for m in messages %}}{check}{BLOCK}{{% endfor %}}{PROMPT}"
+    template, tools = ChatTemplate(tiny.write_tokenizer(tmp_path, source)), [{"function": {"name": "look"}}]
+    for messages in AGENT, AGENT[1:]:
+        prompt = template.prompt(messages, tools=tools)
+        owned = [template.decode(prompt.ids[span].tolist()) for span in prompt.spans]
+        assert all(message["content"] in text for message, text in zip(messages, owned, strict=True))
+        assert owned[-7] == "the quick fox\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        tiny.CHATML.replace("m in messages", "m in messages[::-1]"),
+        "{% for m in messages[1:] %}[{{ messages[0].content if loop.last }}{{ m.content }}]{% endfor %}",
+    ],
+)
+def test_operations_are_refused_where_messages_come_out_of_order(tmp_path, source):
+    template = ChatTemplate(tiny.write_tokenizer(tmp_path, source))
     assert len(template.history(MESSAGES)) > 10
     with pytest.raises(InputError, match="cannot be told apart"):
         template.history(MESSAGES, [{"after": 3, "drop": [1]}])

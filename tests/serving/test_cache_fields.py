@@ -212,6 +212,8 @@ def text_drop(**entry):
         ({"cache_policy": {"type": "custom", "selector": {"type": "keep_tokens"}}}, "cache_policy.selector.tokens"),
         ({"cache": [{"after": 1, "drop_tokens": [[5, 900]]}]}, "cache"),
         ({"cache": [{"after": 1, "drop_tokens": [[5, 3]]}]}, "cache[0].drop_tokens"),
+        ({"drop_mesage": {}}, "drop_mesage"),
+        ({"reposition_after": [1]}, "reposition_after"),
         ({"cache-policy": "rolling_drop"}, "cache-policy"),
         ({"preserve_thinking_history": True}, "preserve_thinking_history"),
     ],

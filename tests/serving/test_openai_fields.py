@@ -10,7 +10,7 @@ import openai
 import pytest
 
 import akvjax as akv
-from tests import scripts, tiny
+from tests import published, scripts, tiny
 from tests.serving.servers import BODY, MESSAGES, computed, events
 
 SCHEMA = {
@@ -95,6 +95,16 @@ def test_random_weights_make_valid_calls_and_json_when_they_must(client, compila
     assert all(choice.message.content.startswith("{") for choice in answer.choices) and not compiled
 
 
+def test_a_tag_spelled_in_pieces_is_quoted_text(engine, tmp_path):
+    template = akv.ChatTemplate(published.write_tokenizer(tmp_path, "qwen3"))
+    quoted = scripts.call("wait").replace("<tool_call>", "<tool_\0call>")
+    with scripts.saying(engine, template, [f"<think>\na </\0think> b\n</think>\n\n{quoted}"]):
+        message = akv.Service(engine, template).chat({"messages": MESSAGES, "tools": TOOLS[1:]})["choices"][0][
+            "message"
+        ]
+    assert message == {"role": "assistant", "reasoning_content": "a </think> b", "content": scripts.call("wait")}
+
+
 def test_choices_differ_repeat_with_a_seed_and_share_one_prefill(post, engine, monkeypatch):
     drawn, steps, run = {"temperature": 1, "seed": 5, "ignore_eos": True}, [], engine._runner.run
     monkeypatch.setattr(engine._runner, "run", lambda step: steps.append(len(step.token_ids)) or run(step))
@@ -171,6 +181,12 @@ def test_text_prompts_equal_their_ids_alone_or_in_a_list(send, template):
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "response_format"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}},
+            "response_format.json_schema.type",
+        ),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
+        ({"max_completion_tokens": 1024}, "max_completion_tokens"),
         ({"n": 0}, "n"),
         ({"n": 129}, "n"),
         ({"frequency_penalty": 3}, "frequency_penalty"),

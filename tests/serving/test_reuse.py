@@ -62,10 +62,10 @@ def test_qwen3s_empty_think_block_costs_the_reply_unless_history_is_preserved(en
 @pytest.mark.parametrize(
     ("name", "reply"),
     [
-        ("qwen3", "<think>\nhm\n</think>\n\nSo."),
-        ("qwen3-thinking-2507", "hm\n</think>\n\nSo."),
-        ("minimax-m2.7", "hm\n</think>\n\nSo."),
-        ("gpt-oss", "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>So."),
+        ("qwen3", "<think>\nhm \n</think>\n\nSo."),
+        ("qwen3-thinking-2507", "hm \n</think>\n\nSo."),
+        ("minimax-m2.7", "hm \n</think>\n\nSo."),
+        ("gpt-oss", "<|channel|>analysis<|message|>hm <|end|><|start|>assistant<|channel|>final<|message|>So."),
     ],
 )
 def test_a_policy_keeps_reasoning_so_that_all_of_a_reply_is_reused(engine, tmp_path, name, reply):
@@ -75,7 +75,7 @@ def test_a_policy_keeps_reasoning_so_that_all_of_a_reply_is_reused(engine, tmp_p
         engine.flush(),
         three_turns(engine, template, reply, cache_policy="rolling_drop"),
     )
-    assert kept[0]["choices"][0]["message"] == {"role": "assistant", "content": "So.", "reasoning_content": "hm"}
+    assert kept[0]["choices"][0]["message"] == {"role": "assistant", "content": "So.", "reasoning_content": "hm "}
     assert min(lost(stripped)) > 5 and lost(kept) == [0, 0]
 
 
