@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import tiny
+import akvjax as akv
+from tests import scripts, tiny
 from tests.serving import servers
 
 pytestmark = pytest.mark.slow
@@ -24,11 +25,19 @@ def test_the_readme(capsys):
 
 
 def test_the_agents_page(tmp_path, monkeypatch):
-    names, code = {}, code_of("docs/agents.md").replace("SmolLM2-1.7B", "SmolLM2-135M")
-    with servers.in_process(tiny.SMOLLM2, "--max-total-tokens", 4096) as (url, _):
+    """With the smallest model in place of the page's, and what that one says as a script."""
+    engine, names = akv.Engine(tiny.SMOLLM2, max_total_tokens=4096), {}
+    code = code_of("docs/agents.md").replace("SmolLM2-1.7B", "SmolLM2-135M")
+    replies = [text for city in ("Oslo", "Lima") for text in (scripts.call("get_weather", city=city), "Sunny.")]
+    with (
+        servers.in_process(tiny.SMOLLM2, "--max-total-tokens", 4096) as (url, _),
+        scripts.saying(engine, akv.ChatTemplate(tiny.SMOLLM2), replies),
+    ):
+        monkeypatch.setattr(akv, "Engine", lambda *_, **__: engine)
         monkeypatch.chdir(tmp_path)
         exec(code.replace("http://127.0.0.1:30000", url), names)
-    assert len(names["resumed"].transcript.usage) > len(names["agent"].transcript.usage) > 0
+    results = [message["content"] for message in names["resumed"].transcript.messages if message["role"] == "tool"]
+    assert results == [f"It is sunny in {city}, at 14 degrees." for city in ("Oslo", "Lima")]
 
 
 def test_the_library_page():

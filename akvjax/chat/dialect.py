@@ -64,7 +64,7 @@ class Dialect:
             text_with_calls="<2>" in self._try([user, calling, result]),
             text_and_reasoning_with_calls="<2>" in self._try([user, calling | thought, result]),
             results="<6>" in called,
-            results_of_no_call="<6>" in self._try([user, answer, result]),
+            results_of_no_call="<6>" in self._try([user, answer, result, answer, user]),
             system_message="<8>" in self._try([system, user]),
             user_messages_in_a_row="<1>" in self._try([user, user]),
             later_system_messages="<8>" in self._try([user, answer, system, user]),

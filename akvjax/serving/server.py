@@ -1,5 +1,6 @@
 """`serve`: the engine behind an OpenAI-compatible HTTP server."""
 
+import gc
 import socket
 import sys
 import threading
@@ -43,7 +44,11 @@ def serve(
         engine = Engine(model, **engine_options)
         app.state.service = Service(engine, template, name=served_model_name or str(model), cache_policy=policy)
         print(f"Ready at {url}/v1: {engine.backend} back end, {engine.max_total_tokens:,} cache slots", file=sys.stderr)
-        engine.run(threading.Event())
+        gc.freeze()  # or each full collection walks all that start-up made, and stalls every request for 0.3 s
+        try:
+            engine.run(threading.Event())
+        finally:
+            gc.unfreeze()
 
 
 @contextmanager
