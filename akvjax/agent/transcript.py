@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from akvjax.chat.messages import Json, Message
-from akvjax.chat.operations import MessageOperation
+from akvjax.chat.operations import MessageOperation, read_operations
 from akvjax.errors import InputError
 
 FORMAT_VERSION = 1
@@ -55,6 +55,7 @@ class Transcript:
         kinds = {name: type(default) for name, default in vars(cls()).items()}
         if wrong := [name for name, kind in kinds.items() if not isinstance(value.get(name), kind)]:
             raise InputError(f"This transcript is damaged: its {wrong[0]} is missing or of the wrong type.")
+        read_operations({"cache": value["operations"]}, len(value["messages"]))
         return cls(**{name: value[name] for name in kinds})
 
     def save(self, path: str | os.PathLike[str]) -> None:

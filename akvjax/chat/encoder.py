@@ -5,6 +5,7 @@ import re
 import secrets
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -27,21 +28,30 @@ class Tokens(NamedTuple):
     """The characters that each token covers."""
 
 
+class _Control(NamedTuple):
+    id: int
+    strips_before: bool
+    strips_after: bool
+    """Whether the token takes in the white space on that side."""
+
+
 class Encoder:
     """The control tokens are the special ones, and the other added tokens that `source`, a template, mentions."""
 
     def __init__(self, tokenizer: Tokenizer, source: str) -> None:
         self._controls = {
-            token.content: (id, token.rstrip)
+            token.content: _Control(id, token.lstrip, token.rstrip)
             for id, token in tokenizer.get_added_tokens_decoder().items()
             if token.special or (token.content in source and not token.content.isspace())
         }
-        self._control_ids = np.array([id for id, _ in self._controls.values()], np.int32)
+        self._control_ids = np.array([control.id for control in self._controls.values()], np.int32)
         whole = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
         # Some templates build a token from pieces, as in '<|' + role + '|>'.
         begun = {name[:length] for name in self._controls if name not in source for length in range(2, len(name))}
-        self._control = re.compile(whole)
-        self._written = re.compile("|".join([whole, *(rf"{re.escape(start)}\Z" for start in begun if start in source)]))
+        self._marked = re.compile(f"{MARK}({whole})")
+        self._written = re.compile(
+            "|".join([whole, *(rf"{re.escape(start)}\Z" for start in begun if "|" in start and start in source)])
+        )
         # This tokenizer reads control tokens as text. The stand-in takes the place of one that is marked, so that what
         # follows is tokenised as it would be in the middle of a prompt.
         self._plain, self._stand_in = copy.deepcopy(tokenizer), secrets.token_hex(16)
@@ -57,45 +67,46 @@ class Encoder:
 
     def encode(self, text: str) -> Tokens:
         """No token crosses a control token, so the pieces between them are tokenised alone, and remembered."""
-        pieces = self._pieces(text)
+        starts, pieces = zip(*self._pieces(text), strict=True)
         with self._memo_lock:
             known = {piece: self._memo.get(piece) for piece in pieces}
         fresh = [piece for piece, tokens in known.items() if tokens is None]
         found = {piece: tokens for piece, tokens in known.items() if tokens} | self._tokenise(fresh)
         self._remember(found)
         ids, offsets = zip(*(found[piece] for piece in pieces), strict=True)
-        starts = np.cumsum([0, *map(len, pieces[:-1])], dtype=np.int32).repeat(list(map(len, ids)))
-        return Tokens(np.concatenate(ids), np.concatenate(offsets) + starts[:, None])
+        shifts = np.array(starts, np.int32).repeat(list(map(len, ids)))
+        return Tokens(np.concatenate(ids), np.concatenate(offsets) + shifts[:, None])
 
-    def _pieces(self, text: str) -> list[str]:
-        first, *rest = text.split(MARK)
-        pieces = [first]
-        for piece in rest:
-            if self._control.match(piece):
-                pieces.append(MARK + piece)
-            else:  # it only began like a control token
-                pieces[-1] += MARK + piece
-        return pieces
+    def _pieces(self, text: str) -> Iterator[tuple[int, str]]:
+        """The text cut before each control token, with where each piece starts."""
+        start = 0
+        for head in self._marked.finditer(text):
+            piece = text[start : head.start()]
+            yield start, piece.rstrip() if self._controls[head[1]].strips_before else piece
+            start = head.start()
+        yield start, text[start:]
+
+    def _parts(self, piece: str) -> tuple[_Control | None, str]:
+        """The control token that a piece starts with, and the text after it."""
+        if not (head := self._marked.match(piece)):
+            return None, piece
+        control, body = self._controls[head[1]], piece[head.end() :]
+        return control, body.lstrip() if control.strips_after else body
 
     def _tokenise(self, pieces: list[str]) -> dict[str, Tokens]:
-        heads = [self._control.match(piece, 1) if piece.startswith(MARK) else None for piece in pieces]
-        bodies = [piece[head.end() :] if head else piece for piece, head in zip(pieces, heads, strict=True)]
-        bodies = [
-            b.lstrip() if head and self._controls[head[0]][1] else b for b, head in zip(bodies, heads, strict=True)
-        ]
-        texts = [self._stand_in * bool(head) + body.replace(MARK, "") for body, head in zip(bodies, heads, strict=True)]
-        result = {}
-        for piece, head, body, encoding in zip(pieces, heads, bodies, self._plain.encode_batch(texts), strict=True):
+        parts, result = list(map(self._parts, pieces)), {}
+        texts = [self._stand_in * bool(control) + body.replace(MARK, "") for control, body in parts]
+        for piece, (control, body), encoding in zip(pieces, parts, self._plain.encode_batch(texts), strict=True):
             ids = np.array(encoding.ids, np.int32)
             offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
-            offsets -= len(self._stand_in) * bool(head)
-            for mark in re.finditer(MARK, body):
+            offsets -= len(self._stand_in) * bool(control)
+            for mark in re.finditer(MARK, body):  # of text that only began like a control token
                 offsets += offsets >= [mark.start(), mark.start() + 1]
             offsets += len(piece) - len(body)
             if np.isin(ids, self._control_ids, kind="table").any():
                 raise InputError("This tokenizer makes a control token out of the messages' text.", param="messages")
-            if head:
-                ids[0], offsets[0] = self._controls[head[0]][0], (0, len(piece) - len(body))
+            if control:
+                ids[0], offsets[0] = control.id, (0, len(piece) - len(body))
             result[piece] = Tokens(ids, offsets)
         return result
 

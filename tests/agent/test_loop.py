@@ -228,6 +228,7 @@ def test_a_transcript_of_version_1_opens_and_others_are_refused(tmp_path):
     for text, named in (
         (json.dumps(saved | {"version": 2}), "version 2"),
         (json.dumps(saved | {"own": 3}), "own"),
+        (json.dumps(saved | {"operations": [{"after": None}]}), "after has None"),
         ("{", "saved.json"),
     ):
         path.write_text(text)

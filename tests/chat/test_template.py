@@ -170,10 +170,10 @@ def test_forgetting_tokenised_text_changes_nothing(folder, template, monkeypatch
 
 
 @pytest.mark.parametrize("scheme", ["first", "always"])
-def test_a_sentencepiece_tokenizer_that_strips_after_control_tokens_keeps_its_ids(tmp_path, scheme):
+def test_a_sentencepiece_tokenizer_that_strips_around_control_tokens_keeps_its_ids(tmp_path, scheme):
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
-    special = ["<unk>", AddedToken("<|im_start|>"), AddedToken("<|im_end|>", rstrip=True)]
+    special = ["<unk>", AddedToken("<|im_start|>", lstrip=True), AddedToken("<|im_end|>", rstrip=True)]
     tokenizer.train_from_iterator(
         [tiny.TEXT + " Rules."], trainers.BpeTrainer(special_tokens=special, show_progress=False)
     )

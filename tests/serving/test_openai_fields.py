@@ -105,6 +105,23 @@ def test_a_tag_spelled_in_pieces_is_quoted_text(engine, tmp_path):
     assert message == {"role": "assistant", "reasoning_content": "a </think> b", "content": scripts.call("wait")}
 
 
+def test_a_request_as_the_papers_agent_sends_it(send, engine, template):
+    call = {"id": "call_0", "type": "function", "function": {"name": "wait", "arguments": "{}"}}
+    turn = [
+        {"role": "assistant", "content": None, "reasoning_content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_0", "name": "wait", "content": '{"message_id": 3}'},
+    ]
+    options = {"tool_choice": "auto", "reasoning_effort": "medium", "separate_reasoning": True, "temperature": 1.0}
+    options |= {"stream": True, "stream_options": {"include_usage": True}, "max_completion_tokens": 99}
+    operations = {"drop_message": {"5": [3]}, "reposition": [5]}
+    with scripts.saying(engine, template, [scripts.call("wait")]):
+        response = send("chat/completions", messages=MESSAGES[:2] + turn * 2, tools=TOOLS[1:], **options, **operations)
+    *chunks, last = events(response)
+    made = [each["function"] for chunk in chunks for each in chunk["choices"][0]["delta"].get("tool_calls", ())]
+    assert (made, chunks[-1]["choices"][0]["finish_reason"]) == ([call["function"]], "tool_calls")
+    assert last["usage"]["prompt_tokens_details"].keys() == {"cached_tokens", "repos_tokens", "drop_skipped_tokens"}
+
+
 def test_choices_differ_repeat_with_a_seed_and_share_one_prefill(post, engine, monkeypatch):
     drawn, steps, run = {"temperature": 1, "seed": 5, "ignore_eos": True}, [], engine._runner.run
     monkeypatch.setattr(engine._runner, "run", lambda step: steps.append(len(step.token_ids)) or run(step))
