@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from akvjax.agent.baselines import FullContext
+from akvjax.agent.cache_tools import CacheTool
 from akvjax.agent.context import NotMeasuredError
 from akvjax.agent.endpoint import Endpoint, as_json, with_fields
 from akvjax.agent.policy import CachePolicy
@@ -40,6 +41,12 @@ class Conversation:
         require_type(transcript, Transcript | None, "Give a Transcript, such as Transcript.load(path)")
         self.endpoint, self.policy, self.transcript = endpoint, policy, transcript or Transcript()
 
+    @property
+    def policy_with_tool(self) -> CachePolicy | None:
+        """The policy, if it offers the model a cache tool."""
+        policy = self.policy
+        return policy if isinstance(policy, CachePolicy) and isinstance(policy.selector, CacheTool) else None
+
     def ask(self, request: Json) -> Steps[Any]:
         """The response to the transcript's messages. `request` has the other fields."""
         if name := spelling(request.get("extra_body") or {}):
@@ -61,11 +68,11 @@ class Conversation:
 
     def answer(self, call: Json, reply: Message | None = None) -> str | None:
         """The result of a call that is the cache tool's to answer. It is in `reply`, or in the transcript's last."""
-        if not isinstance(self.policy, CachePolicy):
+        if not (policy := self.policy_with_tool):
             return None
         messages = read_messages([*self.transcript.messages, *filter(None, [reply])])
         parsed = read_messages([{"role": "assistant", "tool_calls": [call]}])[0]["tool_calls"][0]
-        return self.policy.answer(messages, self.transcript.operations, parsed["function"])
+        return policy.answer(messages, self.transcript.operations, parsed["function"])
 
     def _ask_with_operations(self, policy: CachePolicy, request: Json) -> Steps[Any]:
         transcript, messages = self.transcript, read_messages(self.transcript.messages)

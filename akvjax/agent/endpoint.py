@@ -19,33 +19,32 @@ class Endpoint:
     def __init__(self, client: Any, template: "ChatTemplate | None") -> None:
         if not hasattr(client, "chat"):
             raise InputError(f"A {type(client).__name__} is no client. Give an OpenAI client or an akvjax.Service.")
-        self._client, self._template, self._in_process = client, template, callable(client.chat)
-        self._model: Json | None = None
+        self._template, self._model = template, dict[str, Any]()
+        if callable(client.chat):
+            self._chat, self._plan, self._models = (
+                lambda request: client.chat(_body(request)),
+                client.plan,
+                client.models,
+            )
+        else:
+            self._chat = lambda request: client.chat.completions.create(**request)
+            self._plan = lambda body: client.post("/cache/plan", body=body, cast_to=object)
+            self._models = lambda: client.get("/models", cast_to=object)
 
     def chat(self, request: Json) -> Steps[Any]:
         """The response, as the client gives it."""
-        client = self._client
-        job = (
-            partial(client.chat, _body(request))
-            if self._in_process
-            else partial(client.chat.completions.create, **request)
-        )
-        return (yield job)
+        return (yield partial(self._chat, request))
 
     def model(self, request: Json) -> Steps[Json]:
         """What `/v1/models` says of the request's model. It is asked once, and a server need not have that route."""
-        if self._model is None:
+        if not self._model:
             try:
-                listing = (
-                    yield self._client.models
-                    if self._in_process
-                    else partial(self._client.get, "/models", cast_to=object)
-                )
+                listing = yield self._models
             except Exception as error:
                 if getattr(error, "status_code", 500) >= 500 and not isinstance(error, AttributeError):
                     raise
                 listing = {}
-            models = listing.get("data") or [{}]
+            models = listing.get("data") or [{"id": None}]
             self._model = next((model for model in models if model.get("id") == request.get("model")), models[0])
         return self._model
 
@@ -58,13 +57,8 @@ class Endpoint:
             variables = self._template.variables(body.get("chat_template_kwargs"), body.get("reasoning_effort"))
             spans = self._template.spans(body["messages"], tools=body.get("tools"), **variables)
             return Measure(spans, (yield from self.model(request)).get("max_model_len"))
-        post = (
-            self._client.plan
-            if self._in_process
-            else lambda body: self._client.post("/cache/plan", body=body, cast_to=object)
-        )
         try:
-            plan = yield partial(post, body | {"cache": []})
+            plan = yield partial(self._plan, body | {"cache": []})
         except Exception as error:
             if getattr(error, "status_code", None) != 404:
                 raise

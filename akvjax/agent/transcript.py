@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from akvjax.chat.messages import Json, Message
+from akvjax.chat.messages import Json, Message, plain
 from akvjax.chat.operations import MessageOperation, read_operations
 from akvjax.errors import InputError
 
@@ -38,6 +38,9 @@ class Transcript:
     summary: str = ""
     summarised: int = 0
     """The summary stands for the messages from the first assistant's up to this one."""
+
+    def __post_init__(self) -> None:
+        self.messages = list(map(plain, self.messages))
 
     def digest_of(self, count: int) -> str:
         return hashlib.sha256(json.dumps(self.messages[:count], sort_keys=True).encode()).hexdigest()

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from akvjax.agent import steps
-from akvjax.agent.cache_tools import CacheTool
 from akvjax.agent.conversation import Conversation, Policy
 from akvjax.agent.endpoint import Endpoint, as_json
 from akvjax.agent.policy import CachePolicy
@@ -64,7 +63,7 @@ class _Client:
         return await steps.run_async(self._steps(messages, request))
 
     def _steps(self, messages: Any, request: Json) -> Steps[Any]:
-        has_tool = isinstance(getattr(self._conversation.policy, "selector", None), CacheTool)
+        has_tool = self._conversation.policy_with_tool is not None
         if has_tool and (request.get("stream") or (request.get("n") or 1) > 1):
             raise InputError("A cache tool needs one whole reply at a time. Leave stream and n out.", param="stream")
         transcript, new = self.transcript, self._new(list(map(plain, messages)))

@@ -40,7 +40,7 @@ class Prompt:
     @property
     def thinking(self) -> Thinking:
         opening, closing, _ = self.family.think
-        tail = self._text[self._end :].replace(MARK, "").rstrip()
+        tail = self._text[-100:].replace(MARK, "").rstrip()
         if not self._dialect.thinks or tail.endswith(closing):
             return Thinking.NO
         return Thinking.BEGUN if tail.endswith(opening) else Thinking.MAYBE
