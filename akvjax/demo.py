@@ -14,7 +14,9 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from akvjax.agent import CachePolicy, EachResult, KeepResults, Trim
+from akvjax.agent.baselines import Trim
+from akvjax.agent.parts import EachResult, KeepResults
+from akvjax.agent.policy import CachePolicy
 from akvjax.cache.history import History
 from akvjax.chat.messages import Message
 from akvjax.chat.template import ChatTemplate
