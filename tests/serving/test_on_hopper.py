@@ -35,13 +35,14 @@ def test_the_whole_step_compiles_for_hopper_with_the_pool_in_place(tmp_path, tok
     model = jax.eval_shape(partial(akv.load, tmp_path, "bfloat16", load_format="dummy"))
     attend = runner.sharded(partial(hopper.attend, blocks=132), h100_mesh())
 
-    def step(pools, model, options, *inputs):
+    def step(pools, model, options, steer, *inputs):
         hidden, pools = runner.forward(attend, model, pools, *inputs)
-        return pools, sampler.sample(model.logits(hidden), options)
+        return pools, sampler.sample(model.logits(hidden), options, steer)
 
     pool = jax.ShapeDtypeStruct((2, 8, 2**18, 128), np.float16)
     plan = PlanBuilder().build(tokens, min(tokens, 64), 65_536)
-    inputs = sampler.Options.of([], 32), np.zeros((2, tokens), np.int32), plan, np.zeros(32, np.int32)
+    choosing = sampler.Options.of([], 32), sampler.Steer.none(32, 151_936)
+    inputs = *choosing, np.zeros((2, tokens), np.int32), plan, np.zeros(32, np.int32)
     memory = compile_for_h100(step, [pool] * 2, model, *inputs, donate_argnames="pools").memory_analysis()
     assert memory.alias_size_in_bytes == 2 * 2 * pool.size
     assert memory.temp_size_in_bytes < pool.size
