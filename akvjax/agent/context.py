@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from akvjax.chat.messages import Json, Message, calls_answered
-from akvjax.chat.operations import MessageOperation
+from akvjax.chat.operations import MessageOperation, droppable
 from akvjax.errors import InputError
 
 Target = Literal["results", "assistant", "both"]
@@ -84,9 +84,8 @@ class Context:
         return limit
 
     def tokens(self, index: int) -> int:
-        """How many tokens dropping this message frees. The prompt's first always stays."""
-        span = self._measured.spans[index]
-        return len(span[not span.start :])
+        """How many tokens dropping this message frees."""
+        return len(droppable(self._measured.spans[index]))
 
     def turn_of(self, index: int) -> int:
         """The turn that a message belongs to, from 1."""

@@ -126,7 +126,8 @@ class Dialect:
 
     def _adapt(self, messages: list[Message], tools: list[Json], preserve: bool) -> list[tuple[int | None, Message]]:
         """The messages that the template gets, each with the index of the one that it comes from."""
-        can, answered, called = self._can, calls_answered(messages), False
+        can, called = self._can, False
+        answered = {} if can.parallel_calls else calls_answered(messages)
         own_calls = can.calls and not (tools and self.family is PLAIN)
         adapted: list[tuple[int | None, Message]] = []
         for index, message in enumerate(messages):

@@ -1,5 +1,6 @@
 """Replies held to a JSON schema or to valid tool calls, by llguidance."""
 
+import copy
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -25,7 +26,9 @@ class Matcher:
         self._look_ahead()
 
     def copy(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._vocab_size, self._param)
+        other = copy.copy(self)  # `allowed` is replaced at each token and never written to, so it can be shared
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def accept(self, token_id: int) -> bool:
         self._matcher.consume_token(token_id)
@@ -36,9 +39,8 @@ class Matcher:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self.allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
         if self._matcher.is_error():
-            reason = " ".join(
-                re.split(r"\n *\d+ \|", self._matcher.get_error())[0].split()
-            )  # less the grammar's own lines
+            before_the_grammar = re.split(r"\n *\d+ \|", self._matcher.get_error())[0]
+            reason = " ".join(before_the_grammar.split())
             raise InputError(f"The schema in {self._param} cannot be enforced: {reason:.200}.", param=self._param)
 
 

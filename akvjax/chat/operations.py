@@ -20,6 +20,11 @@ class MessageOperation(TypedDict):
     drop_tokens: NotRequired[list[list[int]]]
 
 
+def droppable(span: range) -> range:
+    """What dropping a message with this span takes. The prompt's first token stays: it is the attention sink."""
+    return range(max(span.start, 1), span.stop)
+
+
 def spelling(fields: Mapping[str, Any]) -> str | None:
     """Which cache field a request uses, if any. `reposition` may go with the authors' two ways to drop."""
     given = [name for name in FIELDS if fields.get(name) is not None]

@@ -10,7 +10,7 @@ from akvjax.cache.history import Edit, History, Span
 from akvjax.chat.dialect import Dialect
 from akvjax.chat.encoder import MARK, Encoder
 from akvjax.chat.messages import Json, Message, think_block
-from akvjax.chat.operations import MessageOperation
+from akvjax.chat.operations import MessageOperation, droppable
 from akvjax.chat.parser import Parser, Thinking
 from akvjax.chat.selections import Located, Selection, locate, text_of
 from akvjax.errors import InputError
@@ -50,14 +50,13 @@ class Prompt:
         return Parser(self.family, self.thinking, self.tools if calls else [], parallel)
 
     def history(self, operations: Sequence[MessageOperation] = ()) -> History:
-        """Dropping a message keeps the prompt's first token, which is the attention sink."""
         edits = []
         for operation in operations:
             at, parts = self.spans[operation["after"]].stop, operation.get("drop_tokens", [])
             if any(stop > at for _, stop in parts):
                 late = f"drop_tokens goes past the end of message {operation['after']}, at token {at}. Drop them later."
                 raise InputError(late, param="cache")
-            whole = [self.spans[index][not self.spans[index].start :] for index in operation["drop"]]
+            whole = [droppable(self.spans[index]) for index in operation["drop"]]
             spans = [(span.start, span.stop) for span in whole if span] + [(start, stop) for start, stop in parts]
             edits.append(Edit(at, spans, operation["reposition"]))
         return History().extend(self.ids, edits)
