@@ -82,8 +82,12 @@ def check_attention(
         jax.jit(partial(function, rope=rope, window=window))(*inputs, pool, plan)[0]
         for function in (attend, reference.attend)
     )
-    # Tensor cores round queries and weights to the pool's dtype; a fault is off by about 1.
-    require_close(found, expected, max(1e-4, 10 * float(jnp.finfo(dtype).eps)), "attention")
+    require_close(found, expected, max(1e-4, 10 * operand_error(dtype)), "attention")  # a fault is off by about 1
+
+
+def operand_error(dtype: DTypeLike) -> float:
+    """Tensor cores round queries and weights to the pool's dtype, or to float16 if the pool has 8 bits."""
+    return float(jnp.finfo(dtype if jnp.finfo(dtype).bits > 8 else jnp.float16).eps)
 
 
 def require_close(found: ArrayLike, expected: ArrayLike, tolerance: float, what: str) -> None:

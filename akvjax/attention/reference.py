@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, DTypeLike, Float, Int
 
 from akvjax.attention.plan import PAGE, TILE, Plan
 from akvjax.rope import Rope, rotate
@@ -39,9 +39,15 @@ def mix(
     return jnp.einsum("tkgs,ksd->tkgd", grouped, values, precision="highest").reshape(tokens, heads, -1)
 
 
+def rounded(entries: Float[Array, "..."], dtype: DTypeLike) -> Float[Array, "..."]:
+    """Keys or values as a pool of `dtype` holds them. An 8-bit pool clamps what is past its range."""
+    limit = float(jnp.finfo(dtype).max)
+    return (jnp.clip(entries, -limit, limit) if jnp.finfo(dtype).bits == 8 else entries).astype(dtype)
+
+
 def write(pool: Pool, key: Float[Array, "token kv_head dim"], value: Array, slots: Int[Array, "token"]) -> Pool:
     """Store each token's key and value at its slot."""
-    rows = jnp.stack([key, value]).swapaxes(1, 2).astype(pool.dtype)
+    rows = rounded(jnp.stack([key, value]).swapaxes(1, 2), pool.dtype)
     # Every leading axis is indexed, so that XLA scatters whole rows in place and does not transpose the pool.
     return jnp.asarray(pool).at[jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)].set(rows)
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from akvjax.attention.backends import BACKENDS, backend, check_attention
+from akvjax.attention.backends import BACKENDS, backend, check_attention, operand_error
 from akvjax.attention.plan import PAGE
 from akvjax.rope import Rope
 from tests.attention.cases import edited, make_case, mixed_batch, plain
@@ -31,8 +31,8 @@ def attend(name):
 
 def assert_right(name, attend, case, slack=1):
     output, pool = jax.jit(partial(attend, **case.options))(*case.inputs, case.pool, case.plan)
-    # float32 sums are good to 1e-5. Tensor cores first round queries and weights to the pool's 16 bits.
-    tolerance = 4 * float(jax.numpy.finfo(case.pool.dtype).eps) if name == "hopper" else 2e-5
+    # float32 sums are good to 1e-5. Tensor cores first round queries and weights to 16 bits.
+    tolerance = 4 * operand_error(case.pool.dtype) if name == "hopper" else 2e-5
     np.testing.assert_allclose(output, case.expected, atol=tolerance * slack, rtol=0)
     np.testing.assert_array_equal(np.float32(pool[:, :, PAGE:]), np.float32(case.expected_pool[:, :, PAGE:]))
 
@@ -78,6 +78,20 @@ def test_a_float32_pool(name, attend):
             assert_right(name, attend, case)
     else:
         assert_right(name, attend, case)
+
+
+@pytest.mark.parametrize("name", SLOW_ON_HOPPER)
+@pytest.mark.parametrize(("dtype", "dim"), [("float8_e4m3fn", 128), ("float8_e5m2", 64)])
+def test_an_eight_bit_pool_loses_only_the_rounding_of_its_entries(name, attend, dtype, dim):
+    assert_right(name, attend, make_case(mixed_batch(), dtype=dtype, dim=dim, sinks=True))
+
+
+@pytest.mark.parametrize("name", SLOW_ON_HOPPER)
+def test_an_eight_bit_pool_clamps_large_entries(name, attend):
+    case = make_case([(plain(1), 1)], dtype="float8_e4m3fn")
+    case.inputs[2][0, :, :2] = 1e4, -500
+    output, _ = jax.jit(partial(attend, **case.options))(*case.inputs, case.pool, case.plan)
+    np.testing.assert_allclose(output[0, :, :2], [[448, -448]] * 4, rtol=1e-3)
 
 
 def test_the_start_up_check_passes(attend):
