@@ -27,6 +27,8 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on. The server has no authentication.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free port.")] = 30000,
     dtype: Annotated[str, Option(help="Of the weights: auto, bfloat16, float16 or float32.")] = "auto",
+    tp_size: Annotated[int, Option("--tp-size", "--tp", "--tensor-parallel-size", help="Devices to split over.")] = 1,
+    kv_cache_dtype: Annotated[str, Option(help="Of the pool: auto, fp8_e4m3, fp8_e5m2, or as --dtype.")] = "auto",
     max_total_tokens: Annotated[int | None, Option(help="The size of the KV pool.")] = None,
     mem_fraction_static: Annotated[float | None, Option(help="The share of memory for weights and pool.")] = None,
     max_running_requests: Annotated[int, Option(help="The most requests in a step.")] = 32,

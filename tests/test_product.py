@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from akvjax.cpu.product import packed_bytes
-from akvjax.models.decoder import Linear
-from akvjax.models.packed import PackedLinear
+from akvjax.models.mlp import Linear
+from akvjax.models.packed_cpu import PackedLinear, packer
 
 call = jax.jit(PackedLinear.__call__)
 
@@ -17,7 +16,7 @@ call = jax.jit(PackedLinear.__call__)
 def make(dtype, seed=0):
     random = np.random.default_rng(seed)
     weight = jnp.asarray(random.standard_normal((150, 37)), dtype)
-    linear = PackedLinear.of(Linear(weight, None), np.empty(packed_bytes(weight), np.uint8))
+    linear = packer()(Linear(weight, None), None)
     return linear, np.float64(weight), random.standard_normal((300, 37), np.float32)
 
 

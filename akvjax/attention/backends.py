@@ -68,7 +68,14 @@ def choose(name: str, check: Callable[[str], None]) -> str:
 
 
 def check_attention(
-    attend: Attend, heads: int, kv_heads: int, dim: int, dtype: DTypeLike, rope: Rope, window: int | None
+    attend: Attend,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    dtype: DTypeLike,
+    rope: Rope,
+    window: int | None,
+    sinks: bool = False,
 ) -> None:
     """Raise unless `attend` equals the reference on a small batch of prefill, restore and decode."""
     history = History().append([0] * 70).drop(range(5, 23)).repos().append([0] * 20).drop([40]).append([0])
@@ -78,8 +85,9 @@ def check_attention(
     plan, random = builder.build(tokens=128, tiles=6, slices=32), np.random.default_rng(0)
     inputs = [random.standard_normal((128, count, dim), np.float32) for count in (heads, kv_heads, kv_heads)]
     pool = np.full((2, kv_heads, 8 * PAGE, dim), np.nan, dtype)
+    logits = np.linspace(-1, 4, heads, dtype=np.float32) if sinks else None
     found, expected = (
-        jax.jit(partial(function, rope=rope, window=window))(*inputs, pool, plan)[0]
+        jax.jit(partial(function, rope=rope, window=window, sinks=logits))(*inputs, pool, plan)[0]
         for function in (attend, reference.attend)
     )
     require_close(found, expected, max(1e-4, 10 * operand_error(dtype)), "attention")  # a fault is off by about 1

@@ -124,19 +124,22 @@ def _attend_to_cache(
     real: Array,
     rope: Rope,
     window: int | None,
+    sinks: Float[Array, "head"] | None,
 ) -> tuple[Float[Array, "token head dim"], tuple[Array, Array]]:
     """Attend to one layer of the cache and to the new tokens. Its keys are already at their positions."""
     keys, values = key.swapaxes(0, 1), value.swapaxes(0, 1).astype(cache.values.dtype)
     cached_keys, cached_values = cache.keys[layer], jnp.where(cache.live[:, None], cache.values[layer], 0)
+    sink = reference.HIDDEN if sinks is None else sinks[:, None]
 
     def attend_one(token: tuple[Array, Array]) -> Array:
         one, position = token[0][None], token[1][None, None]
         old = reference.score(one, cached_keys, position - cache.positions, cache.live, window)
         new = reference.score(one, keys, position - positions, real, window)
         # One softmax over both, without the copies that joining them would take.
-        peak = jax.lax.stop_gradient(jnp.maximum(old.max(-1, keepdims=True), new.max(-1, keepdims=True)))
+        peak = jnp.maximum(old.max(-1, keepdims=True), new.max(-1, keepdims=True))
+        peak = jax.lax.stop_gradient(jnp.maximum(peak, sink))
         old, new = jnp.exp(old - peak), jnp.exp(new - peak)
-        total = old.sum(-1, keepdims=True) + new.sum(-1, keepdims=True)
+        total = old.sum(-1, keepdims=True) + new.sum(-1, keepdims=True) + jnp.exp(sink - peak)
         return ((reference.mix(old, cached_values) + reference.mix(new, values)) / total)[0]
 
     # In batches, so that a long input needs no tokens × slots array.

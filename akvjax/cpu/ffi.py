@@ -58,7 +58,7 @@ def fingerprint(*modules: ModuleType) -> str:
 def storage(dtype: DTypeLike) -> np.dtype:
     """The dtype as which the kernels see an array of `dtype`."""
     name = np.dtype(dtype).name
-    if name not in simd.STORAGE or (name == "float16" and not simd.HAS_FLOAT16):
+    if name not in simd.STORAGE or (name not in ("float32", "bfloat16") and not simd.HAS_FLOAT16):
         raise ValueError(f"the CPU kernels cannot read {name} on this processor")
     return simd.STORAGE[name]
 

@@ -1,6 +1,8 @@
 """Matrix products: the one micro-kernel, and the product with packed weights that is built on it."""
 
+import math
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +11,26 @@ from jaxtyping import Array, Float, Shaped
 
 from akvjax.cpu import ffi
 from akvjax.cpu.ffi import argument, result
+from akvjax.cpu.memory import Arena
 from akvjax.cpu.simd import LANES, add_outer, inlined, inner, load, prefetch, store, zeros
 
 Panels = Shaped[Array, "panel input lane"]
 """Weights in the order that the kernel reads them. 16-bit ones are typed as integers, which XLA never widens."""
 
 _BLOCK = 96  # the most rows of the input that meet each panel in turn, and so stay in the cache
-_AHEAD = 2048 // LANES  # rows of a panel between the prefetch and the read
+AHEAD = 2048 // LANES  # rows of a panel between the prefetch and the read
 
 
-def packed_bytes(weight: Float[Array, "output input"]) -> int:
-    return -(-len(weight) // LANES) * LANES * weight.shape[1] * weight.dtype.itemsize
-
-
-def pack(weight: Float[Array, "output input"], memory: np.ndarray) -> Panels:
-    """Cut the outputs into panels of `LANES`, padded with zeros. The result lives in `memory`, of `packed_bytes`."""
+def pack(weight: Shaped[Any, "... output input"], arena: Arena) -> Shaped[np.ndarray, "... panel input lane"]:
+    """Cut the outputs into panels of `LANES`, padded with zeros."""
     rows = np.asarray(weight).view(ffi.storage(weight.dtype))
-    rows = np.pad(rows, [(0, -len(rows) % LANES), (0, 0)]) if len(rows) % LANES else rows
-    panels = memory.view(rows.dtype).reshape(-1, rows.shape[1], LANES)
-    panels[...] = rows.reshape(-1, LANES, rows.shape[1]).swapaxes(1, 2)
-    return jax.device_put(panels, may_alias=True)
+    *stacked, outputs, inputs = rows.shape
+    shape = *stacked, -(-outputs // LANES), inputs, LANES
+    panels = arena.take(math.prod(shape) * rows.itemsize).view(rows.dtype).reshape(shape)
+    whole, rest = divmod(outputs, LANES)
+    panels[..., :whole, :, :] = rows[..., : whole * LANES, :].reshape(*stacked, whole, LANES, inputs).swapaxes(-1, -2)
+    panels[..., -1, :, :rest] = rows[..., whole * LANES :, :].swapaxes(-1, -2)
+    return panels
 
 
 def product(x: Float[Array, "token input"], panels: Panels) -> Float[Array, "token output"]:
@@ -97,7 +99,7 @@ def _kernel(dtype: np.dtype) -> ffi.Kernel:
         for piece in range(pieces * share // shares, pieces * (share + 1) // shares):
             block, panel = divmod(piece, len(panels))
             start, columns = block * height, out[:, panel * LANES :]
-            multiply(columns[start:], x[start : min(start + height, rows)], panels[panel], False, _AHEAD)
+            multiply(columns[start:], x[start : min(start + height, rows)], panels[panel], False, AHEAD)
             for row in range(rows + block, len(out), blocks):
                 store(columns, (row, 0), zeros(1, LANES)[0])
 

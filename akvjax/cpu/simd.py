@@ -29,8 +29,11 @@ STORAGE: dict[str, np.dtype] = {
     "float32": np.dtype(np.float32),
     "bfloat16": np.dtype(np.uint16),
     "float16": np.dtype(np.int16),
+    "float8_e4m3fn": np.dtype(np.uint8),
+    "float8_e5m2": np.dtype(np.int8),
+    "uint8": np.dtype(np.uint8),  # MXFP4's codes and scales
 }
-"""Numba has no 16-bit floats, so an integer dtype stands for each."""
+"""Numba has no floats below 32 bits, so an integer dtype stands for each."""
 
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True, "_nrt": False}
 inner, inlined = register_jitable(**_OPTIONS), register_jitable(**_OPTIONS, forceinline=True)
@@ -95,13 +98,31 @@ class _Code:
         return cgutils.get_item_pointer(self.context, self.builder, kind, array, index)
 
     def load(self, argument: int, down: int = 0) -> Any:
-        builder, pointer, dtype = self.builder, self.pointer(argument, down), self._arguments[argument][0].dtype
-        stored = self.of(ir.HalfType() if dtype == types.int16 else self.context.get_data_type(dtype))
-        vector = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=2, typ=stored)
-        if dtype == types.uint16:
-            vector = builder.shl(builder.zext(vector, self.of(_INT)), self.constant(16))
-            return builder.bitcast(vector, self.of(_FLOAT))
-        return builder.fpext(vector, self.of(_FLOAT)) if dtype == types.int16 else vector
+        vector, dtype = self.load_bits(argument, down), self._arguments[argument][0].dtype
+        if dtype.bitwidth == 8:
+            return self.small_float(vector, bits=8, exponent=5 if dtype.signed else 4)
+        if dtype == types.int16:
+            return self.builder.fpext(self.builder.bitcast(vector, self.of(ir.HalfType())), self.of(_FLOAT))
+        return self.float_bits(vector, 16) if dtype == types.uint16 else vector
+
+    def load_bits(self, argument: int, down: int = 0) -> Any:
+        stored = self.of(self.context.get_data_type(self._arguments[argument][0].dtype))
+        pointer = self.builder.bitcast(self.pointer(argument, down), stored.as_pointer())
+        return self.builder.load(pointer, align=1, typ=stored)
+
+    def float_bits(self, vector: Any, shift: int) -> Any:
+        """The float32s that have these bits, `shift` places up."""
+        wide = self.builder.shl(self.builder.zext(vector, self.of(_INT)), self.constant(shift))
+        return self.builder.bitcast(wide, self.of(_FLOAT))
+
+    def small_float(self, vector: Any, bits: int, exponent: int, lowest_bit: int = 0) -> Any:
+        """Floats of so many bits, from bytes. They go through float16's fields, where denormal numbers are not slow."""
+        builder, short = self.builder, self.of(ir.IntType(16))
+        top = builder.shl(builder.zext(vector, short), short([16 - bits - lowest_bit] * self.lanes))
+        fields = -0x8000 | (2 ** (bits - 1) - 1) << 11 + exponent - bits
+        half = builder.and_(builder.ashr(top, short([5 - exponent] * self.lanes)), short([fields] * self.lanes))
+        wide = builder.fpext(builder.bitcast(half, self.of(ir.HalfType())), self.of(_FLOAT))
+        return builder.fmul(wide, self.constant(2.0 ** (16 - 2 ** (exponent - 1))))
 
     def call(self, name: str, result: ir.Type, *values: Any, **options: Any) -> Any:
         signature = ir.FunctionType(result, [value.type for value in values])
@@ -130,18 +151,30 @@ def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     return _typed(Vector(lanes.literal_value)(array, index, lanes), lanes.literal_value, lambda code: code.load(0))
 
 
+@_sized
+def load_nibbles(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """The 4-bit floats in the low halves of some bytes, and those in the high halves."""
+
+    def emit(code: _Code) -> Any:
+        both = code.load_bits(0)
+        return code.pack([code.small_float(both, bits=4, exponent=2, lowest_bit=bit) for bit in (0, 4)])
+
+    return _typed(types.UniTuple(Vector(lanes.literal_value), 2)(array, index, lanes), lanes.literal_value, emit)
+
+
+@_sized
+def load_powers(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """Powers of two, from bytes that are a float32's exponent field."""
+    count = lanes.literal_value
+    return _typed(Vector(count)(array, index, lanes), count, lambda code: code.float_bits(code.load_bits(0), 23))
+
+
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
-    """Write a vector, rounded to the nearest value of the array's dtype."""
+    """Write a vector to a float32 array."""
 
     def emit(code: _Code) -> None:
         builder, value = code.builder, code.vector(2)
-        if array.dtype == types.int16:
-            value = builder.fptrunc(value, code.of(ir.HalfType()))
-        elif array.dtype == types.uint16:
-            bits, sixteen = builder.bitcast(value, code.of(_INT)), code.constant(16)
-            half = builder.add(builder.and_(builder.lshr(bits, sixteen), code.constant(1)), code.constant(0x7FFF))
-            value = builder.trunc(builder.lshr(builder.add(bits, half), sixteen), code.of(ir.IntType(16)))
         builder.store(value, builder.bitcast(code.pointer(0), value.type.as_pointer()), align=2)
 
     return _typed(types.void(array, index, vector), vector.lanes, emit)

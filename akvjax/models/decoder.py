@@ -1,7 +1,7 @@
 """The decoder. It is handed its attention, so the functional cache and the engine share it."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,48 +10,26 @@ from flax import struct
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
+from akvjax.models import parallel
 from akvjax.models.config import Config
+from akvjax.models.experts import Experts
+from akvjax.models.mlp import Linear, Mlp
 from akvjax.rope import Turn, rotate
-
-Read = Callable[[str, tuple[int, ...]], Array]
-"""Gives the tensor that has this name in a Hugging Face checkpoint, and this shape."""
-
-
-class Linear(struct.PyTreeNode):
-    """A product with weights of any dtype, accumulated in float32."""
-
-    weight: Float[Array, "output input"]
-    bias: Float[Array, "output"] | None
-
-    def __call__(self, x: Float[Array, "token input"]) -> Float[Array, "token output"]:
-        product = self.product(x)
-        return product if self.bias is None else product + self.bias
-
-    def product(self, x: Float[Array, "token input"]) -> Float[Array, "token output"]:
-        weight = self.weight
-        # Unless told otherwise, a GPU rounds float32 operands to 10 bits.
-        precision = "highest" if weight.dtype == jnp.float32 else None
-        return jnp.einsum(
-            "ti,oi->to", x.astype(weight.dtype), weight, precision=precision, preferred_element_type=jnp.float32
-        )
-
-    def rows(self, which: Int[Array, "token"]) -> Float[Array, "token input"]:
-        """The weights of these outputs: an embedding lookup."""
-        return self.weight[which].astype(jnp.float32)
 
 
 class Norm(struct.PyTreeNode):
-    """RMS normalisation of the last axis."""
+    """RMS normalisation, by default of the last axis."""
 
     scale: Float[Array, "hidden"]
     eps: float = struct.field(pytree_node=False)
 
-    def __call__(self, x: Float[Array, "... hidden"]) -> Float[Array, "... hidden"]:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.eps) * self.scale
+    def __call__(self, x: Float[Array, "... hidden"], mean_square: Array | None = None) -> Float[Array, "... hidden"]:
+        mean_square = jnp.mean(x * x, -1, keepdims=True) if mean_square is None else mean_square
+        return x * jax.lax.rsqrt(mean_square + self.eps) * self.scale
 
 
 class Layer(struct.PyTreeNode):
-    """Attention, then a gated MLP. The residual stream is float32 whatever the weights are."""
+    """Attention, then a gated MLP or experts. The residual stream is float32 whatever the weights are."""
 
     config: Config = struct.field(pytree_node=False)
     window: int | None = struct.field(pytree_node=False)
@@ -59,58 +37,44 @@ class Layer(struct.PyTreeNode):
     qkv: Linear
     query_norm: Norm | None
     key_norm: Norm | None
+    sinks: Float[Array, "head"] | None
     output: Linear
     mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
-
-    @classmethod
-    def build(cls, config: Config, index: int, read: Read) -> Self:
-        def linear(outputs: Mapping[str, int], inputs: int, bias: bool) -> Linear:
-            """Projections of the same input, stacked into one product."""
-            names = {f"model.layers.{index}.{name}_proj": size for name, size in outputs.items()}
-            weights = [read(f"{name}.weight", (size, inputs)) for name, size in names.items()]
-            biases = [read(f"{name}.bias", (size,)) for name, size in names.items() if bias]
-            return Linear(jnp.concatenate(weights), jnp.concatenate(biases) if bias else None)
-
-        def norm(name: str, size: int) -> Norm:
-            return Norm(read(f"model.layers.{index}.{name}.weight", (size,)).astype(jnp.float32), config.norm_eps)
-
-        hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        return cls(
-            config=config,
-            window=config.windows[index],
-            attention_norm=norm("input_layernorm", hidden),
-            qkv=linear({"self_attn.q": queries, "self_attn.k": keys, "self_attn.v": keys}, hidden, config.qkv_bias),
-            query_norm=norm("self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-            key_norm=norm("self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-            output=linear({"self_attn.o": hidden}, queries, config.output_bias),
-            mlp_norm=norm("post_attention_layernorm", hidden),
-            gate_up=linear({"mlp.gate": inner, "mlp.up": inner}, hidden, config.mlp_bias),
-            down=linear({"mlp.down": hidden}, inner, config.mlp_bias),
-        )
+    mlp: Mlp | Experts
 
     # Layers of one shape share a trace. Outside any other jit they share a compilation too, so that a notebook
     # waits for one layer to compile and not for all.
     @jax.jit
     def __call__(
-        self, x: Float[Array, "token hidden"], turn: Turn, attend: Partial, state: Any
+        self, x: Float[Array, "token hidden"], real: Bool[Array, "token"], turn: Turn, attend: Partial, state: Any
     ) -> tuple[Float[Array, "token hidden"], Any]:
         config = self.config
+
+        def total(part: Array) -> Array:
+            # Padding stays zero in spite of biases, so that the CPU's products can skip it.
+            return jnp.where(real[:, None], parallel.summed(part, config), 0)
+
         heads = self.qkv(self.attention_norm(x)).reshape(len(x), -1, config.head_dim)
-        query, key, value = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
-        query, key = rotate(query, turn), rotate(key, turn)
-        mixed, state = attend(query, key, value, state, rope=config.rope, window=self.window)
-        x += self.output(mixed.reshape(len(x), -1))
-        gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down(jax.nn.silu(gate) * up), state
+        query, key, value = jnp.split(heads, np.cumsum(config.own_heads), axis=1)
+        query, key = (rotate(part, turn) for part in self._normed(query, key))
+        mixed, state = attend(query, key, value, state, rope=config.rope, window=self.window, sinks=self.sinks)
+        x += total(self.output(mixed.reshape(len(x), -1)))
+        return x + total(self.mlp(self.mlp_norm(x), real)), state
+
+    def _normed(self, query: Float[Array, "token head dim"], key: Array) -> tuple[Array, Array]:
+        if self.query_norm is None or self.key_norm is None:
+            return query, key
+        if self.config.qk_norm == "each head":
+            return self.query_norm(query), self.key_norm(key)
+        queries, keys = query.reshape(len(query), -1), key.reshape(len(key), -1)
+        # Every head is on equally many devices, so the mean of the devices' means is that of all heads.
+        means = jnp.stack([jnp.mean(part * part, -1, keepdims=True) for part in (queries, keys)])
+        means = parallel.summed(means, self.config) / self.config.tp_size
+        return self.query_norm(queries, means[0]).reshape(query.shape), self.key_norm(keys, means[1]).reshape(key.shape)
 
 
 class Decoder(struct.PyTreeNode):
-    """Llama, Qwen2 or Qwen3. It is a frozen pytree, so it can be an argument under `jit`, `vmap` and `grad`."""
+    """Any of the families. It is a frozen pytree, so it can be an argument under `jit`, `vmap` and `grad`."""
 
     config: Config = struct.field(pytree_node=False)
     embedding: Linear
@@ -119,20 +83,11 @@ class Decoder(struct.PyTreeNode):
     head: Linear | None
     """None if the embedding is the head too."""
 
-    @classmethod
-    def build(cls, config: Config, read: Read) -> Self:
-        shape = config.vocab_size, config.hidden_size
-        return cls(
-            config=config,
-            embedding=Linear(read("model.embed_tokens.weight", shape), None),
-            layers=tuple(Layer.build(config, index, read) for index in range(config.layers)),
-            norm=Norm(read("model.norm.weight", (config.hidden_size,)).astype(jnp.float32), config.norm_eps),
-            head=None if config.tied_embeddings else Linear(read("lm_head.weight", shape), None),
-        )
-
     def __repr__(self) -> str:
-        weights = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(self))
-        return f"<Decoder of {self.config.layers} layers, {weights:,} weights in {self.config.dtype}>"
+        size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self))
+        return (
+            f"<Decoder of {self.config.layers} {self.config.family} layers, {size / 1e6:,.0f} MB, {self.config.dtype}>"
+        )
 
     def __call__(
         self,
@@ -144,20 +99,30 @@ class Decoder(struct.PyTreeNode):
     ) -> tuple[Float[Array, "token hidden"], list[Any]]:
         """The last layer's output, and each layer's new attention state.
 
-        Tokens that are not `real` are padding, and enter as zeros. Queries and keys are rotated by `angles`, in
-        positions. Each layer calls `attend(query, key, value, state, rope=, window=)` for its output and new state.
+        Tokens that are not `real` are padding, and stay zeros. Queries and keys are rotated by `angles`, in positions.
+        Each layer calls `attend(query, key, value, state, rope=, window=, sinks=)` for its output and new state.
         """
         x, turn = _enter(self.embedding, self.config, token_ids, real, angles)
         new_states = []
         for layer, state in zip(self.layers, states, strict=True):
-            x, state = layer(x, turn, attend, state)
+            x, state = layer(x, real, turn, attend, state)
             new_states.append(state)
         return x, new_states
 
     @property
     def logits(self) -> Callable[[Float[Array, "token hidden"]], Float[Array, "token vocab"]]:
         """From the last layer's output to logits. It is a pytree of only the weights that this takes."""
-        return Partial(_leave, self.norm, self.embedding if self.head is None else self.head)
+        return _Exit(self.config, self.norm, self.embedding if self.head is None else self.head)
+
+
+class _Exit(struct.PyTreeNode):
+    config: Config = struct.field(pytree_node=False)
+    norm: Norm
+    head: Linear
+
+    @jax.jit
+    def __call__(self, hidden: Float[Array, "token hidden"]) -> Float[Array, "token vocab"]:
+        return parallel.gathered(self.head(self.norm(hidden)), self.config)[:, : self.config.vocab_size]
 
 
 @jax.jit(static_argnames="config")
@@ -165,9 +130,6 @@ def _enter(embedding: Linear, config: Config, token_ids: Array, real: Array, ang
     turn = config.rope.turn(angles[:, None])
     # Stacked behind a barrier, or XLA computes the sines again in every layer.
     cos, sin = jax.lax.optimization_barrier(jnp.stack([x * config.rope.amplitude for x in turn]))
-    return jnp.where(real[:, None], embedding.rows(token_ids), 0), (cos, sin)
-
-
-@jax.jit
-def _leave(norm: Norm, head: Linear, hidden: Array) -> Array:
-    return head(norm(hidden))
+    owner, row = jnp.divmod(token_ids, config.own_vocab)
+    here = real & (owner == parallel.rank(config))
+    return parallel.summed(jnp.where(here[:, None], embedding.rows(row), 0), config), (cos, sin)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from collections.abc import Sequence as Many
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import overload
 
 import numpy as np
@@ -16,9 +17,10 @@ from jaxtyping import DTypeLike
 from akvjax.attention.plan import PAGE, TILE
 from akvjax.cache.history import History
 from akvjax.errors import InputError, require_number, require_type
-from akvjax.models.checkpoint import Source, load_config
+from akvjax.models import capacity, loader, parallel
+from akvjax.models.checkpoint import Source, for_xla, load_config, open_tensors
 from akvjax.models.decoder import Decoder
-from akvjax.serving import startup
+from akvjax.serving import sizing, startup
 from akvjax.serving.request import Completion, Sampling, Token, Usage
 from akvjax.serving.runner import Runner
 from akvjax.serving.scheduler import Limits, Scheduler
@@ -33,10 +35,10 @@ _DEFAULTS = Sampling()
 class Engine:
     """A model, a pool of cache entries and the loop that serves requests from them. Threads may share one.
 
-    `model` is a hub id, a folder, or a model from `load`. With `dtype="float32"`, or a float32 model, the pool is
-    float32; otherwise it is float16. The pool has `max_total_tokens` slots, or takes what the weights leave of
-    `mem_fraction_static` of the memory. A step computes at most `chunked_prefill_size` tokens, for at most
-    `max_running_requests` requests.
+    `model` is a hub id, a folder, or a model from `load`. It is split over `tp_size` devices. By default the pool is
+    float32 for a float32 model and float16 for any other; `kv_cache_dtype` can make it 8-bit. It has `max_total_tokens`
+    slots, or takes what the weights leave of `mem_fraction_static` of the memory. A step computes at most
+    `chunked_prefill_size` tokens, for at most `max_running_requests` requests.
     """
 
     def __init__(
@@ -45,6 +47,8 @@ class Engine:
         *,
         dtype: DTypeLike = "auto",
         load_format: str = "auto",
+        tp_size: int = 1,
+        kv_cache_dtype: str = "auto",
         attention_backend: str = "auto",
         max_total_tokens: int | None = None,
         mem_fraction_static: float | None = None,
@@ -52,6 +56,7 @@ class Engine:
         chunked_prefill_size: int = 512,
     ) -> None:
         for name, value, low, high in (
+            ("tp_size", tp_size, 1, 2**10),
             ("max_total_tokens", max_total_tokens, PAGE, 2**31 - 2 * PAGE),
             ("mem_fraction_static", mem_fraction_static, 0.0, 1),
             ("max_running_requests", max_running_requests, 1, 2**12),
@@ -59,17 +64,25 @@ class Engine:
         ):
             if value is not None:
                 require_number(name, value, low, high)
-        if isinstance(model, Decoder) and (dtype, load_format) != ("auto", "auto"):
-            raise InputError("This model is loaded already. Give dtype and load_format to load(), or give its source.")
-        self.config = model.config if isinstance(model, Decoder) else load_config(model, dtype)
-        self.backend = startup.choose_backend(attention_backend, self.config)
-        """The name of the attention back end in use."""
-        model = startup.prepare_model(model, self.config, dtype, load_format, self.backend)
-        pool_dtype = startup.pool_dtype(self.config)
-        self._pages = startup.count_pages(model, pool_dtype, max_total_tokens, mem_fraction_static)
+        if isinstance(model, Decoder) and (dtype, load_format, tp_size) != ("auto", "auto", 1):
+            raise InputError("This model is loaded already. To choose dtype, load_format or tp_size, give its source.")
+        config = replace(model.config if isinstance(model, Decoder) else load_config(model, dtype), tp_size=tp_size)
+        mesh, pool_dtype = parallel.mesh_for(config), sizing.pool_dtype(config, kv_cache_dtype)
+        self.config, self.backend = config, startup.choose_backend(attention_backend, config, pool_dtype)
+        """`backend` is the name of the attention back end in use."""
+        pack, memory = startup.choose_products(attention_backend, self.backend, config), capacity.memory(tp_size)
+        step = chunked_prefill_size, max_running_requests
+        if isinstance(model, Decoder):
+            model = loader.place([model], mesh, pack)
+            memory = capacity.memory(tp_size).without(loader.bytes_of(model))
+        elif self.backend == "reference" and dtype == "auto":
+            config = for_xla(config)
+        self._pages = sizing.count_pages(config, pool_dtype, memory, step, max_total_tokens, mem_fraction_static)
+        if not isinstance(model, Decoder):
+            model = loader.stream(config, open_tensors(model, load_format), mesh, pack)
         tiles = max_running_requests + 4 * -(-chunked_prefill_size // TILE)
         self._limits = Limits(chunked_prefill_size, max_running_requests, tiles, slices=max(2 * self._pages, 1024))
-        self._runner = Runner(model, self.backend, self._pages, pool_dtype, self._limits)
+        self._runner = Runner(model, mesh, self.backend, self._pages, pool_dtype, self._limits)
         startup.release_compiler_memory()
         self._scheduler = Scheduler(self._pages, self._limits)
         self._inbox: deque[Request] = deque()

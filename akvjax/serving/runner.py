@@ -1,23 +1,21 @@
 """The device side of the engine: the pool, and the step, compiled ahead of time for a few sizes."""
 
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
-from jax.tree_util import Partial
-from jaxtyping import Array, DTypeLike, Float, Int
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import DTypeLike, Int
 
 from akvjax.attention.backends import backend
 from akvjax.attention.plan import PAGE, Plan, padded
 from akvjax.attention.reference import Pool
 from akvjax.models.decoder import Decoder
-from akvjax.serving.sampler import Choices, Options, Steer, sample
+from akvjax.serving import program
+from akvjax.serving.sampler import Choices, Options, Steer
 from akvjax.serving.scheduler import Limits, Step
 
 # With the CPU kernels, XLA keeps to the calling thread: its own threads would take cores from theirs.
@@ -30,34 +28,26 @@ _ROWS = 1, 2, 4, 8, 16, 32, 64, 128, 256
 class Runner:
     """Runs steps. Nothing compiles after it is built."""
 
-    def __init__(self, model: Decoder, backend_name: str, pages: int, dtype: DTypeLike, limits: Limits) -> None:
-        config = model.config
+    def __init__(
+        self, model: Decoder, mesh: Mesh, backend_name: str, pages: int, dtype: DTypeLike, limits: Limits
+    ) -> None:
+        config, whole = model.config, NamedSharding(mesh, program.WHOLE)
         self._limits, self._slices = limits, limits.slices + min(config.max_positions, pages * PAGE)
-        self._pool_shape = jax.ShapeDtypeStruct((2, config.kv_heads, (pages + 1) * PAGE, config.head_dim), dtype)
-        # Flattened once: walking the model's tree would add a millisecond to each step.
-        self._weights, tree = jax.tree.flatten(model)
-        self._head, head_tree = jax.tree.flatten(model.logits)
-        self._pools = [self._empty_pool() for _ in range(config.layers)]
-        attend = sharded(backend(backend_name), Mesh(jax.devices()[:1], "tensor"))
-
-        def compute(weights: list[Array], pools: list[Pool], *inputs: Any) -> Any:
-            return forward(attend, jax.tree.unflatten(tree, weights), pools, *inputs)
-
-        def choose(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options, steer: Steer) -> Choices:
-            return sample(jax.tree.unflatten(head_tree, weights)(hidden[: len(options.draws)]), options, steer)
-
+        self._pool_shape = program.pool_shape(config, mesh, pages, dtype)
+        self._weights, self._head = jax.tree.leaves(model), jax.tree.leaves(model.logits)
         # On the device already, so that a step in which no request is steered uploads none.
-        self._no_steer = {n: jax.device_put(Steer.none(n, config.vocab_size)) for n in _sizes(_ROWS, limits.requests)}
-        hidden = jax.ShapeDtypeStruct((limits.requests, config.hidden_size), jnp.float32)
+        rows = _sizes(_ROWS, limits.requests)
+        self._no_steer = {n: jax.device_put(Steer.none(n, config.vocab_size), whole) for n in rows}
+        hidden = jax.ShapeDtypeStruct((limits.requests, config.hidden_size), jnp.float32, sharding=whole)
+        forward, choose = program.forward(model, backend(backend_name), mesh), program.choose(model, mesh)
         options = _ONE_THREAD if backend_name == "cpu" else None
         with ThreadPoolExecutor(os.cpu_count()) as threads:
 
             def start(function: Any, *arguments: Any) -> Any:
                 return threads.submit(function.lower(*arguments).compile, options)
 
-            compute, choose = jax.jit(compute, donate_argnames="pools"), jax.jit(choose)
             forwards = {
-                n: start(compute, self._weights, self._pools, *self._inputs(Step(), n))
+                n: start(forward, self._weights, [self._pool_shape] * config.layers, *self._inputs(Step(), n))
                 for n in _sizes(_TOKENS, limits.tokens)
             }
             choosers = {
@@ -65,6 +55,8 @@ class Runner:
             }
         self._forwards = {size: compiling.result() for size, compiling in forwards.items()}
         self._choosers = {size: compiling.result() for size, compiling in choosers.items()}
+        # Last, since on a GPU the compiler needs memory to time its kernels.
+        self._pools = [self._empty_pool() for _ in range(config.layers)]
 
     def run(self, step: Step) -> Choices | None:
         """Compute the step's KV, and a token for each of its sampled sequences."""
@@ -92,7 +84,7 @@ class Runner:
         return steer
 
     def _empty_pool(self) -> Pool:
-        return jnp.zeros(self._pool_shape.shape, self._pool_shape.dtype)
+        return jnp.zeros_like(self._pool_shape, device=self._pool_shape.sharding)
 
     def _inputs(self, step: Step, size: int) -> tuple[Int[np.ndarray, "2 token"], Plan, Int[np.ndarray, "row"]]:
         rows = np.full(self._limits.requests, size, np.int32)
@@ -103,23 +95,3 @@ class Runner:
 
 def _sizes(sizes: tuple[int, ...], most: int) -> list[int]:
     return [*(size for size in sizes if size < most), most]
-
-
-def forward(
-    attend: Callable[..., Any],
-    model: Decoder,
-    pools: list[Pool],
-    tokens: Int[Array, "2 token"],
-    plan: Plan,
-    rows: Int[Array, "row"],
-) -> tuple[Float[Array, "row hidden"], list[Pool]]:
-    """One step, from its tokens' ids and indices. Gives the last layer's output at `rows`, or zeros past the end."""
-    hidden, pools = model(tokens[0], plan.slots != 0, tokens[1], Partial(attend, plan=plan), pools)
-    return hidden.at[rows].get(mode="fill", fill_value=0), pools
-
-
-def sharded(attend: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
-    """Attention as each device of the mesh runs it, on its own heads."""
-    by_head = PartitionSpec(None, *mesh.axis_names)
-    on_each = jax.shard_map(mesh=mesh, in_specs=(*[by_head] * 4, PartitionSpec()), out_specs=by_head, check_vma=False)
-    return lambda *arrays, plan, **options: on_each(partial(attend, **options))(*arrays, plan)

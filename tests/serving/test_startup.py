@@ -39,8 +39,8 @@ def test_the_cpu_kernels_are_the_default_and_leave_the_model_as_it_was(model, en
 def test_sixteen_bit_weights_lose_only_the_rounding_of_the_pool(tmp_path, dtype):
     tiny.write_config(tmp_path, dtype=dtype, use_sliding_window=True, sliding_window=8, max_window_layers=1)
     engine = akv.Engine(tmp_path, load_format="dummy", **SMALL)
-    exact = akv.load(tmp_path, load_format="dummy")
-    rounded = jax.tree.map(lambda weight: weight.astype(dtype).astype("float32"), exact)
+    exact, stored = (akv.load(tmp_path, kind, load_format="dummy") for kind in ("float32", dtype))
+    rounded = jax.tree.unflatten(jax.tree.structure(exact), [leaf.astype("f4") for leaf in jax.tree.leaves(stored)])
     tiny.assert_continues(rounded, HISTORY, engine.generate(HISTORY, GREEDY), tolerance=3e-3)
 
 

@@ -12,7 +12,7 @@ from akvjax.attention.cpu import kernel, schedule
 from akvjax.attention.cpu.kernel import Batch, do_narrow, do_wide, make_scratch
 from akvjax.attention.cpu.schedule import clear, make_jobs, merge, most_results, write
 from akvjax.attention.plan import Plan
-from akvjax.attention.reference import Pool
+from akvjax.attention.reference import Pool, rounded
 from akvjax.cache.timeline import NEVER
 from akvjax.cpu import ffi
 from akvjax.cpu.ffi import argument, result
@@ -46,7 +46,8 @@ def attend(
         )
     sinks = jnp.full(heads, kernel.HIDDEN) if sinks is None else sinks
     whole, remainder = rope.fixed_point()
-    floats = (jnp.asarray(x, jnp.float32) for x in (query, key, value, sinks, remainder))
+    query, sinks, remainder = (jnp.asarray(x, jnp.float32) for x in (query, sinks, remainder))
+    floats = query, rounded(key, pool.dtype), rounded(value, pool.dtype), sinks, remainder
     integers = (jnp.asarray(x, jnp.int32) for x in (whole, [window or NEVER], plan.slots, plan.positions))
     tables = (jnp.asarray(x, jnp.int32) for x in (plan.tiles, plan.slices))
     results = most_results(tokens, heads, pool.shape[1], len(plan.slices))
@@ -68,8 +69,8 @@ def _kernel(dtype: np.dtype) -> ffi.Kernel:
         counter = result(frame, 4, np.int32, 1)
         if phase == _WRITE:
             counter[0], slots = 0, argument(frame, 8, np.int32, 1)
-            write(pool[0], argument(frame, 2, np.float32, 3), slots, share, shares)
-            write(pool[1], argument(frame, 3, np.float32, 3), slots, share, shares)
+            write(pool[0], argument(frame, 2, dtype, 3), slots, share, shares)
+            write(pool[1], argument(frame, 3, dtype, 3), slots, share, shares)
             clear(output, sums, argument(frame, 4, np.float32, 1), share, shares)
             return
         batch = Batch(

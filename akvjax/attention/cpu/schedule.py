@@ -15,8 +15,9 @@ def write(entries: np.ndarray, new: np.ndarray, slots: np.ndarray, share: int, s
     """Store each token's keys, or its values, at its slot."""
     for token in range(share, len(new), shares):
         for kv_head in range(new.shape[1]):
-            for column in range(0, new.shape[2], LANES):
-                store(entries, (kv_head, slots[token], column), load(new, (token, kv_head, column), LANES))
+            slot = slots[token]
+            for column in range(new.shape[2]):
+                entries[kv_head, slot, column] = new[token, kv_head, column]
 
 
 def most_results(tokens: int, heads: int, kv_heads: int, slices: int) -> int:

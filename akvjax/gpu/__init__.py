@@ -1,0 +1,1 @@
+"""Products on NVIDIA GPUs, in Pallas Mosaic GPU."""

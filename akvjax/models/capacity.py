@@ -1,0 +1,69 @@
+"""Whether a model fits its devices, worked out before any weight is fetched."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from akvjax.errors import InputError
+from akvjax.models import parallel
+from akvjax.models.config import Config
+from akvjax.models.layout import layout
+from akvjax.models.loader import bytes_of
+
+JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+"""The share of a GPU that JAX takes when it starts, 0.75 by default."""
+MOST_OF_A_CARD = 0.92
+"""A share that still leaves room for CUDA's and NCCL's own buffers."""
+
+
+class Memory(NamedTuple):
+    """The bytes of one device: the least, if there are several."""
+
+    total: int
+    free: int
+    shared: bool
+    """Whether this is a part of main memory, so that more devices would not help."""
+
+    def without(self, size: int) -> "Memory":
+        """As it would be if so many bytes were freed."""
+        return self._replace(free=self.free + size)
+
+
+def memory(devices: int) -> Memory:
+    if jax.default_backend() == "cpu":
+        host = psutil.virtual_memory()
+        return Memory(host.total // devices, host.available // devices, shared=True)
+    stats = [device.memory_stats() for device in jax.local_devices()[:devices]]
+    free = min(own["bytes_limit"] - own["bytes_in_use"] for own in stats)
+    return Memory(min(own["bytes_limit"] for own in stats), free, shared=False)
+
+
+def weight_bytes(config: Config) -> int:
+    """On each device."""
+    return bytes_of(layout(config))
+
+
+def require_room(config: Config, memory: Memory, need: Callable[[Config], int] = weight_bytes) -> None:
+    """Raise unless each device has what the model needs, and say over how many devices it would."""
+    if (needed := need(config)) <= memory.free:
+        return
+    size, remedies = config.tp_size, []
+    if not memory.shared:
+        splits = (replace(config, tp_size=more) for more in parallel.possible_sizes(config) if more > size)
+        if enough := next((split for split in splits if need(split) <= memory.free), None):
+            remedies.append(
+                f"serve it with --tp-size {enough.tp_size}, which needs {need(enough) / 1e9:.1f} GB on each"
+            )
+        if JAX_FRACTION not in os.environ and needed <= memory.free + memory.total * (MOST_OF_A_CARD / 0.75 - 1):
+            remedies.append(f"set {JAX_FRACTION}={MOST_OF_A_CARD} before JAX starts")
+    if config.dtype == "float32":
+        remedies.append("choose the dtype bfloat16")
+    where = f" on each of {size} devices" * (size > 1)
+    raise InputError(
+        f"The model needs {needed / 1e9:.1f} GB{where}, but {memory.free / 1e9:.1f} GB is free. "
+        f"To run it, {', or '.join(remedies) or 'use a machine with more memory'}."
+    )

@@ -1,0 +1,35 @@
+"""A back end's products against the reference, on small cases that take a moment at start-up."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from akvjax.attention.backends import require_close
+from akvjax.models.config import Config
+from akvjax.models.experts import Experts
+from akvjax.models.layout import layout
+from akvjax.models.loader import Pack, made
+from akvjax.models.mlp import Linear
+from akvjax.models.tensors import Random
+
+_call = jax.jit(lambda part, *inputs: part(*inputs))
+
+
+def check_product(config: Config, pack: Pack) -> None:
+    random = np.random.default_rng(0)
+    weight, x = jnp.asarray(random.standard_normal((100, 40)), config.dtype), random.standard_normal((11, 40), "f4")
+    require_close(_call(pack(Linear(weight, None), None), x), x @ np.float32(weight).T, 1e-4, "product")
+
+
+def check_experts(config: Config, pack: Pack) -> None:
+    if config.mixture is None:
+        return
+    mixture = replace(config.mixture, experts=4, active=2, intermediate_size=128, dense_layers=())
+    small = layout(replace(config, mixture=mixture, hidden_size=256, windows=(None,), tp_size=1)).layers[0].mlp
+    experts: Experts = made(small, Random())
+    packed = experts.replace(gate_up=pack(experts.gate_up, None), down=pack(experts.down, None))
+    inputs = np.random.default_rng(0).standard_normal((24, 256), np.float32), np.arange(24) < 21
+    # Either side may round its operands to bfloat16; a fault is off by about 1.
+    require_close(_call(packed, *inputs), _call(experts, *inputs), 0.1, "product with experts")

@@ -1,0 +1,54 @@
+"""The two functions that make a step, as every device of the mesh runs them on its share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import Partial
+from jaxtyping import Array, DTypeLike, Float, Int
+
+from akvjax.attention.plan import PAGE, Plan
+from akvjax.attention.reference import Pool
+from akvjax.models.config import Config
+from akvjax.models.decoder import Decoder
+from akvjax.models.parallel import SPLIT
+from akvjax.serving.sampler import Choices, Options, Steer, sample
+
+WHOLE = PartitionSpec()
+"""What every device has all of. The plan is such: it speaks of slots, and each device has its own heads of each."""
+
+
+def pool_shape(config: Config, mesh: Mesh, pages: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """One layer's pool: each device's `Pool`, joined as the weights are."""
+    shape = 2 * config.tp_size, config.own_heads[1], (pages + 1) * PAGE, config.head_dim
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, SPLIT))
+
+
+def forward(model: Decoder, attend: Callable[..., Any], mesh: Mesh) -> Any:
+    """Computes a step's KV, from its tokens' ids and indices, and the last layer's output at `rows`.
+
+    It takes the model's leaves, since walking its tree would add a millisecond to each step.
+    """
+    tree = jax.tree.structure(model)
+
+    def compute(
+        weights: list[Array], pools: list[Pool], tokens: Int[Array, "2 token"], plan: Plan, rows: Int[Array, "row"]
+    ) -> tuple[Float[Array, "row hidden"], list[Pool]]:
+        share = jax.tree.unflatten(tree, weights)
+        hidden, pools = share(tokens[0], plan.slots != 0, tokens[1], Partial(attend, plan=plan), pools)
+        return hidden.at[rows].get(mode="fill", fill_value=0), pools
+
+    specs = {"in_specs": (SPLIT, SPLIT, WHOLE, WHOLE, WHOLE), "out_specs": (WHOLE, SPLIT)}
+    return jax.jit(jax.shard_map(compute, mesh=mesh, check_vma=False, **specs), donate_argnums=1)
+
+
+def choose(model: Decoder, mesh: Mesh) -> Any:
+    """Samples a token for each row of that output. It takes the leaves of `model.logits`."""
+    tree = jax.tree.structure(model.logits)
+
+    def compute(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options, steer: Steer) -> Choices:
+        return sample(jax.tree.unflatten(tree, weights)(hidden[: len(options.draws)]), options, steer)
+
+    specs = {"in_specs": (SPLIT, WHOLE, WHOLE, WHOLE), "out_specs": WHOLE}
+    return jax.jit(jax.shard_map(compute, mesh=mesh, check_vma=False, **specs))

@@ -1,0 +1,68 @@
+"""The pool's dtype, and its size: what the weights and a step leave of each device's memory."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from akvjax.attention.plan import PAGE
+from akvjax.errors import InputError
+from akvjax.models.capacity import Memory, require_room, weight_bytes
+from akvjax.models.config import DTYPES, Config
+
+POOL_DTYPES = {"fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"} | {name: name for name in DTYPES}
+_POOL_ALIASES = {"fp8": "fp8_e4m3", "bf16": "bfloat16"}  # vLLM's and SGLang's
+# By default a pool takes this share of what is left. In main memory it also has at most this many slots.
+_DEVICE_SHARE, _HOST_SHARE, _HOST_TOKENS = 0.9, 0.5, 65_536
+
+
+def pool_dtype(config: Config, name: str) -> np.dtype:
+    """By default float16 for any 16-bit model: entries need bfloat16's range less than they need three more bits."""
+    if name == "auto":
+        name = "float32" if config.dtype == "float32" else "float16"
+    if not isinstance(name, str) or (name := _POOL_ALIASES.get(name, name)) not in POOL_DTYPES:
+        raise InputError(f"There is no KV cache dtype {name!r}. Choose auto, {', '.join(POOL_DTYPES)}.")
+    return jnp.dtype(POOL_DTYPES[name])
+
+
+def slot_bytes(config: Config, dtype: np.dtype) -> int:
+    """On each device."""
+    return 2 * config.layers * config.own_heads[1] * config.head_dim * dtype.itemsize
+
+
+def step_bytes(config: Config, tokens: int, requests: int) -> int:
+    """A bound on one device's scratch memory: one layer's activations, and the sampler's rows of the vocabulary."""
+    floats = 8 * config.hidden_size + 8 * config.own_heads[0] * config.head_dim
+    floats += 3 * config.intermediate_size // config.tp_size
+    if mixture := config.mixture:
+        floats += mixture.active * (2 * config.hidden_size + 3 * mixture.intermediate_size)
+    return 2**28 + 4 * (tokens * floats + 12 * requests * config.vocab_size)
+
+
+def count_pages(
+    config: Config, dtype: np.dtype, memory: Memory, step: tuple[int, int], tokens: int | None, fraction: float | None
+) -> int:
+    """Pages for `tokens` slots, or for what the weights leave of `fraction` of the memory, which holds none yet.
+
+    `step` is the most tokens and requests in one.
+    """
+    slot, weights = slot_bytes(config, dtype), weight_bytes(config)
+
+    def need(split: Config) -> int:
+        return weight_bytes(split) + step_bytes(split, *step) + 2 * PAGE * slot_bytes(split, dtype)
+
+    require_room(config, memory, need)
+    most = (memory.free - weights - step_bytes(config, *step)) // slot
+    if tokens is not None and tokens > most:
+        raise InputError(
+            f"A pool of {tokens} tokens takes {tokens * slot / 1e9:.1f} GB, but beside the model "
+            f"{most * slot / 1e9:.1f} GB is free. Lower max_total_tokens to {most} or less."
+        )
+    if tokens is None and fraction is None:
+        tokens = min(int(most * _HOST_SHARE), _HOST_TOKENS) if memory.shared else int(most * _DEVICE_SHARE)
+    elif tokens is None and fraction is not None:
+        tokens = min(int(memory.total * fraction - weights) // slot, most)
+    if tokens is None or tokens < PAGE:
+        raise InputError(
+            f"The weights take {weights / 1e9:.2f} GB of {memory.total / 1e9:.1f} GB, which leaves no room for a pool. "
+            "Raise mem_fraction_static, or use a smaller model."
+        )
+    return tokens // PAGE
