@@ -17,6 +17,9 @@ def _gpt_oss(layers: int, experts: int) -> dict:
     return _shape("gpt_oss", layers, 2880, 2880, (64, 8, 64), 201_088) | experts
 
 
+CARD_BYTES = 85_018_000_000
+"""What JAX finds on an H100 of 80 GB."""
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 PRESETS = {
     "qwen3-8b": _shape("qwen3", 36, 4096, 12_288, (32, 8, 128), 151_936),
     "qwen3-30b-a3b": _shape("qwen3_moe", 48, 2048, 6144, (32, 4, 128), 151_936)
@@ -24,8 +27,7 @@ PRESETS = {
     "gpt-oss-20b": _gpt_oss(24, 32),
     "gpt-oss-120b": _gpt_oss(36, 128),
     "minimax-m2.7": _shape("minimax_m2", 62, 3072, 1536, (48, 8, 128), 200_064)
-    | {"num_local_experts": 256, "num_experts_per_tok": 8, "rotary_dim": 64}
-    | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+    | {"num_local_experts": 256, "num_experts_per_tok": 8, "rotary_dim": 64, "quantization_config": FP8},
 }
 
 

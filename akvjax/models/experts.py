@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from akvjax.models import parallel
 from akvjax.models.config import Config, Mixture
-from akvjax.models.formats import widened
+from akvjax.models.formats import planes
 from akvjax.models.mlp import Linear, gated, times
 
 
@@ -53,8 +53,10 @@ class Stack(struct.PyTreeNode):
 
         @jax.checkpoint
         def multiply(expert: Array, rows: Array) -> Array:
-            weight = self.weight[expert] if self.scales is None else widened(self.weight[expert], self.scales[expert])
-            return times(rows, weight.astype(self.dtype))
+            parts = [self.weight[expert]] if self.scales is None else planes(self.weight[expert], self.scales[expert])
+            rows = rows[0] if height == 1 else rows  # XLA multiplies by a vector without first copying the weights
+            products = [times(rows[..., at :: len(parts)], part.astype(self.dtype)) for at, part in enumerate(parts)]
+            return jnp.atleast_2d(sum(products))
 
         def do_tile(out: Array, tile: Int[Array, "3"]) -> tuple[Array, None]:
             expert, first, count = tile

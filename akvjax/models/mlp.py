@@ -8,12 +8,12 @@ from jaxtyping import Array, Bool, Float, Int
 from akvjax.models.config import Config
 
 
-def times(x: Float[Array, "token input"], weight: Float[Array, "output input"]) -> Float[Array, "token output"]:
+def times(x: Float[Array, "... input"], weight: Float[Array, "output input"]) -> Float[Array, "... output"]:
     """A product in the weights' dtype, accumulated in float32."""
     # Unless told otherwise, a GPU rounds float32 operands to 10 bits.
     precision = "highest" if weight.dtype == jnp.float32 else None
     return jnp.einsum(
-        "ti,oi->to", x.astype(weight.dtype), weight, precision=precision, preferred_element_type=jnp.float32
+        "...i,oi->...o", x.astype(weight.dtype), weight, precision=precision, preferred_element_type=jnp.float32
     )
 
 

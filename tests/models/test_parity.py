@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import akvjax as akv
-from akvjax.models.formats import widened
+from akvjax.models.formats import planes
 from tests import checkpoints, tiny
 from tests.oracles import history_of, random_steps
 
@@ -165,5 +165,6 @@ def test_packed_weights_equal_transformers_own_dequantisation(tmp_path, family):
         gate_up, down = np.concatenate([gate_up[..., ::2], gate_up[..., 1::2]], 2).mT, down.mT
     for stack, expected in (layer.mlp.gate_up, gate_up), (layer.mlp.down, down):
         assert stack.weight.dtype.itemsize == 1
-        np.testing.assert_array_equal(jax.vmap(widened)(stack.weight, stack.scales), expected)
+        widened = np.stack(jax.vmap(planes)(stack.weight, stack.scales), axis=-1)
+        np.testing.assert_array_equal(widened.reshape(expected.shape), expected)
     np.testing.assert_array_equal(layer.output.weight, theirs.self_attn.o_proj.weight)

@@ -63,6 +63,7 @@ def test_the_step_holds_no_weights_and_copies_no_pool(engine):
         ({"mem_fraction_static": 80}, "mem_fraction_static is 80"),
         ({"attention_backend": "flash"}, "no attention back end 'flash'"),
         ({"attention_backend": "hopper"}, "hopper back end cannot be used"),
+        ({"kv_cache_dtype": "int4"}, "no KV cache dtype 'int4'. Choose auto, fp8_e4m3"),
         ({"dtype": "int8"}, "'int8' is not supported"),
     ],
 )
