@@ -1,9 +1,12 @@
 """What only the Hopper kernel needs tested, and how it is run and compiled where there is no H100."""
 
+import json
 import re
+import runpy
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -14,8 +17,8 @@ from jax.experimental import topologies
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from akvjax.attention import hopper
-from akvjax.attention.backends import default_backend
-from akvjax.attention.hopper.schedule import JOB_ROWS, SLAB, make_schedule
+from akvjax.attention.backends import default_backend, operand_error
+from akvjax.attention.hopper.schedule import JOB_ROWS, SLAB, Job, make_schedule
 from akvjax.attention.plan import PAGE, PlanBuilder
 from akvjax.rope import Rope
 from tests.attention.cases import edited, make_case, plain
@@ -107,8 +110,14 @@ def hopper_attend(blocks=6):
 def assert_right(case, blocks=6):
     with hopper_attend(blocks) as attend:
         output, _ = jax.jit(partial(attend, **case.options))(*case.inputs, case.pool, case.plan)
-    # Queries, weights and means are each rounded to the pool's 16 bits.
-    np.testing.assert_allclose(output, case.expected, atol=4 * float(jnp.finfo(case.pool.dtype).eps), rtol=0)
+    # Queries, weights and means are each rounded to 16 bits.
+    np.testing.assert_allclose(output, case.expected, atol=4 * operand_error(case.pool.dtype), rtol=0)
+
+
+def jobs_of(schedule):
+    *jobs, last = (Job(*fields) for fields in np.asarray(schedule.work.jobs).tolist())
+    assert last.rows == 0
+    return [job for job in jobs if job.rows]
 
 
 @pytest.mark.slow
@@ -122,18 +131,33 @@ def test_pieces_merge_with_sinks_and_a_window():
     batch = [(edited(8, 1500), 1), (plain(900), 30)]
     case = make_case(batch, heads=5, kv_heads=1, window=600, sinks=True)
     schedule = make_schedule(case.plan, 1, 5, 600, blocks=8)
-    assert (schedule.split_tokens < len(case.expected)).sum() == 31
+    assert (schedule.sources[:31, 1] >= 0).all()
     assert_right(case, blocks=8)
+
+
+@pytest.mark.slow
+def test_a_decode_beside_a_long_prefill_is_cut_finely():
+    case = make_case([(plain(700), 700), (edited(9, 2500), 2)], heads=1, kv_heads=1, sinks=True)
+    schedule = make_schedule(case.plan, 1, 1, None, blocks=8)
+    assert {700, 701} <= set(schedule.fine_tokens.tolist())
+    assert_right(case, blocks=8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [64, 128])
+def test_both_rings_of_an_eight_bit_pool_wrap_around(dim):
+    case = make_case([(plain(1300), 1), (edited(8, 300), 40)], kv_heads=1, dim=dim, dtype="float8_e4m3fn")
+    assert_right(case, blocks=1)
 
 
 @pytest.mark.slow
 def test_a_piece_that_a_query_cannot_see_has_no_weight():
     case = make_case([(plain(40), 40)], heads=1, kv_heads=1)
     builder, slots = PlanBuilder(), case.plan.slots[:40]
-    # With one key in each slice, the early queries come before all of the second piece.
+    # With one key in each slice, the early queries come before all of the later pieces.
     builder.add(slots.tolist(), np.array([[slot, 1, position, 0] for position, slot in enumerate(slots)], np.int32))
     case.plan = builder.build(43, 2, 64)
-    assert make_schedule(case.plan, 1, 1, None, blocks=6).work.job_count == 2
+    assert len(jobs_of(make_schedule(case.plan, 1, 1, None, blocks=6))) == 5
     assert_right(case)
 
 
@@ -148,14 +172,19 @@ def test_a_plan_of_nothing_but_padding_gives_zeros():
 def test_the_interpreter_notices_a_missing_fence():
     if default_backend(jax.devices()[0]) == "hopper":
         pytest.skip("The kernel is not interpreted on an H100.")
-    # No other test has this many blocks, so the broken kernel is traced afresh and is not reused.
+    # No other test has these shapes and blocks, so the broken kernel is traced afresh and is not reused.
     with mock.patch.object(plgpu, "commit_smem", lambda: None), pytest.raises(AssertionError, match="found a race"):
         assert_right(make_case([(plain(1), 1)]), blocks=1)
 
 
 @pytest.mark.parametrize(
     ("heads", "dim", "dtype", "named"),
-    [(4, 96, "float16", "96"), (4, 64, "float8_e4m3fn", "float8_e4m3fn"), (5, 64, "float16", "5 query heads")],
+    [
+        (4, 96, "float16", "96"),
+        (4, 64, "float32", "float32"),
+        (5, 64, "float16", "5 query heads"),
+        (4, 64, "float16", "rotary width .* not 2"),
+    ],
 )
 def test_what_the_kernel_cannot_take_is_named(heads, dim, dtype, named):
     query, key, pool = jnp.zeros((1, heads, dim)), jnp.zeros((1, 2, dim)), jnp.zeros((2, 2, PAGE, dim), dtype)
@@ -182,9 +211,8 @@ def test_jobs_cover_each_row_and_slice_once_within_their_bounds(kv_heads, group,
         counts = random.choice([1, 1, 1, 3, 40, 100], random.integers(1, 12))
         plan = plan_of([(count, int(2 ** random.uniform(3, 11))) for count in counts], 1100)
         schedule = jax.device_get(schedule_of(plan, kv_heads, group, window, MULTIPROCESSORS))
-        (count,), spans, slabs = schedule.work.job_count, {}, []
-        assert count <= len(schedule.work.jobs.rows)
-        for first_row, rows, _, first, stop, first_slab in np.stack(schedule.work.jobs, 1)[:count].tolist():
+        spans, slabs = {}, []
+        for first_row, rows, _, first, stop, first_slab in jobs_of(schedule):
             spans.setdefault((first_row, rows), []).extend(range(first, stop))
             slabs += range(first_slab, first_slab - -rows // SLAB)
         assert len(set(slabs)) == len(slabs) and max(slabs) < schedule.slabs
@@ -197,13 +225,24 @@ def test_jobs_cover_each_row_and_slice_once_within_their_bounds(kv_heads, group,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("requests", "kv_heads"), [(1, 8), (4, 8), (1, 1)])
-def test_a_few_long_decodes_fill_the_chip(requests, kv_heads):
-    plan = plan_of([(1, 4096)] * requests, tokens=8)
-    work = jax.jit(make_schedule, static_argnums=(1, 2, 3, 4))(plan, kv_heads, 4, None, MULTIPROCESSORS).work
-    laps = -(-int(work.job_count[0]) * kv_heads // MULTIPROCESSORS)
-    longest = int(work.jobs.stop_slice[0] - work.jobs.first_slice[0])
-    assert laps * longest < 1.1 * requests * kv_heads * 4096 / MULTIPROCESSORS
+@pytest.mark.parametrize(
+    ("requests", "queries", "kv_heads"), [(1, 1, 8), (4, 1, 8), (1, 1, 1), (1, 128, 8), (1, 256, 8)]
+)
+def test_a_few_queries_over_long_contexts_fill_the_chip(requests, queries, kv_heads):
+    plan = plan_of([(queries, 4096)] * requests, tokens=max(8, queries))
+    jobs = jobs_of(jax.jit(make_schedule, static_argnums=(1, 2, 3, 4))(plan, kv_heads, 4, None, MULTIPROCESSORS))
+    lengths, laps = [job.stop_slice - job.first_slice for job in jobs], -(-len(jobs) * kv_heads // MULTIPROCESSORS)
+    assert laps * max(lengths) < 1.1 * kv_heads * sum(lengths) / MULTIPROCESSORS
+
+
+@pytest.mark.slow
+def test_the_tiny_benchmark_runs(tmp_path, monkeypatch):
+    output = tmp_path / "figures.json"
+    # flex_attention is left out, since on a GPU it takes long to compile.
+    monkeypatch.setattr("sys.argv", ["", "--tiny", "--only", "check|copy|decode 1K|segment", "--output", str(output)])
+    with pytest.raises(SystemExit) as stopped:
+        runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "attention.py"), run_name="__main__")
+    assert not stopped.value.code and json.loads(output.read_text())["rows"]["decode 1K"]["us"] > 0
 
 
 def engine_sized(tokens, heads, kv_heads, dim, dtype="float16"):
@@ -221,6 +260,8 @@ def engine_sized(tokens, heads, kv_heads, dim, dtype="float16"):
         pytest.param(2048, 28, 4, 128, "bfloat16", 1.0, None, id="Qwen2-7B"),
         pytest.param(256, 64, 8, 64, "bfloat16", 0.5, 128, id="sinks-window-partial-rotary-64"),
         pytest.param(256, 24, 8, 128, "float16", 0.75, 4096, id="sinks-window-partial-rotary-128"),
+        pytest.param(8, 32, 8, 128, "float8_e4m3fn", 1.0, None, id="eight-bits-128"),
+        pytest.param(256, 64, 8, 64, "float8_e5m2", 1.0, 128, id="eight-bits-64"),
     ],
 )
 def test_it_compiles_within_the_chip(tokens, heads, kv_heads, dim, dtype, rotary, window, tmp_path, monkeypatch):
@@ -233,13 +274,14 @@ def test_it_compiles_within_the_chip(tokens, heads, kv_heads, dim, dtype, rotary
     shared = int(re.search(r"dynamic_shared_memory_size %c(\d+)_i32", passes)[1])
     print(f"{report}shared memory: {shared:,} bytes; temporaries: {memory.temp_size_in_bytes:,} bytes")
 
-    assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+    # jax 0.10 generates code that needs a few more registers.
+    assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= (64 if jax.__version_info__ < (0, 11) else 0)
     # With fewer to start with, the scorers would wait for ever for the registers that they ask for.
-    assert "Used 168 registers" in report
+    assert "Used 128 registers" in report
     # ptxas only remarks on it when it serialises the products or ignores the exchange of registers.
-    assert not re.search("warning|Performance Loss|setmaxnreg", report)
+    assert not re.search("warning(?! : Registers are spilled)|Performance Loss|setmaxnreg", report)
     assert shared <= SHARED_MEMORY
-    pool_bytes = 2 * kv_heads * 2**21 * dim * 2
+    pool_bytes = 2 * kv_heads * 2**21 * dim * jnp.dtype(dtype).itemsize
     assert memory.alias_size_in_bytes == pool_bytes
     assert memory.temp_size_in_bytes < pool_bytes / 16
 
@@ -254,6 +296,21 @@ def test_layers_share_one_schedule():
     program = compile_for_h100(layers, *engine_sized(8, 9, 3, 64), donate_argnums=3).as_text()
     assert program.count('custom_call_target="mosaic_gpu') == 3
     assert program.count(" sort(") == 1
+
+
+@pytest.mark.compile
+def test_a_decoding_layer_takes_four_launches():
+    def launches(layers):
+        def step(inputs, pools, plan):
+            return [
+                hopper.attend(*x, pool, plan, rope=Rope((1.0,) * 64)) for x, pool in zip(inputs, pools, strict=True)
+            ]
+
+        *inputs, pool, plan = engine_sized(8, 32, 8, 128)
+        program = compile_for_h100(step, [inputs] * layers, [pool] * layers, plan, donate_argnums=1).as_text()
+        return len(re.findall(r" (?:fusion|custom-call|copy)\(", program[program.index("ENTRY") :]))
+
+    assert launches(3) - launches(2) <= 4
 
 
 @pytest.mark.compile

@@ -5,18 +5,18 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from akvjax.attention import reference
 from akvjax.attention.hopper import kernel
 from akvjax.attention.hopper.schedule import SLAB, collect, make_schedule
 from akvjax.attention.plan import Plan
-from akvjax.rope import Rope, rotate
+from akvjax.rope import Rope
 
 __all__ = ["attend"]
 
 _H100_MULTIPROCESSORS = 132
+_DTYPES = "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"
 
 
 def attend(
@@ -34,16 +34,24 @@ def attend(
     """See `reference.attend`. `blocks` is the number of thread blocks: by default, one for each multiprocessor."""
     _, heads, dim = query.shape
     kv_heads = pool.shape[1]
-    if pool.dtype not in (jnp.float16, jnp.bfloat16):
-        raise ValueError(f"the Hopper kernel takes a float16 or bfloat16 pool, not {pool.dtype}")
+    if pool.dtype.name not in _DTYPES:
+        raise ValueError(f"the Hopper kernel takes a pool of {' or '.join(_DTYPES)}, not {pool.dtype}")
     if dim not in (64, 128):
         raise ValueError(f"the Hopper kernel takes a head size of 64 or 128, not {dim}")
     if heads % kv_heads:
         raise ValueError(f"the Hopper kernel cannot share {kv_heads} KV heads evenly among {heads} query heads")
+    if rope.width % 16:
+        raise ValueError(f"the Hopper kernel takes a rotary width that is a multiple of 16, not {rope.width}")
     if blocks is None:
         blocks = getattr(jax.devices()[0], "core_count", _H100_MULTIPROCESSORS)
-    pool = reference.write(pool, key, value, jnp.asarray(plan.slots))
+    pool = _write(pool, key, value, jnp.asarray(plan.slots))
     return _read(query, pool, plan, sinks, rope, window, blocks), pool
+
+
+def _write(pool: reference.Pool, key: Array, value: Array, slots: Int[Array, "token"]) -> reference.Pool:
+    """`reference.write` with plain stores in place of atomic ones. Only padding shares a slot, and nothing reads it."""
+    rows = reference.rounded(jnp.stack([key, value]).swapaxes(1, 2), pool.dtype)
+    return jnp.asarray(pool).at[jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)].set(rows, unique_indices=True)
 
 
 # Jitted so that the kernel is traced and lowered once for all of a model's layers.
@@ -60,14 +68,12 @@ def _read(
     kv_heads = pool.shape[1]
     group = query.shape[1] // kv_heads
     schedule = make_schedule(plan, kv_heads, group, window, blocks)
-    means, log_totals = kernel.run(_lay_out(query, kv_heads, rope), pool, schedule, window, group, blocks)
+    means, log_totals = kernel.run(_lay_out(query, pool, rope), pool, schedule, window, group, blocks)
     return collect(schedule, means, log_totals, sinks, group).reshape(query.shape)
 
 
-def _lay_out(query: Float[Array, "token head dim"], kv_heads: int, rope: Rope) -> kernel.Queries:
-    tokens, _, dim = query.shape
-    rows = query.astype(jnp.float32).reshape(tokens, kv_heads, -1, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
-    rows = jnp.pad(rows * (dim**-0.5 / math.log(2)), [(0, 0), (0, SLAB), (0, 0)])
-    quarter_turn = jnp.zeros(rope.width // 2, jnp.float32), jnp.ones(rope.width // 2, jnp.float32)
-    per_dimension = (jnp.asarray(np.pad(np.tile(part, 2), (0, dim - rope.width))) for part in rope.fixed_point())
-    return kernel.Queries(rows, rotate(rows, quarter_turn), *per_dimension)
+def _lay_out(query: Float[Array, "token head dim"], pool: reference.Pool, rope: Rope) -> kernel.Queries:
+    (tokens, _, dim), kv_heads = query.shape, pool.shape[1]
+    scaled = (query * (dim**-0.5 / math.log(2))).astype(pool.dtype if pool.dtype.itemsize == 2 else jnp.float16)
+    rows = scaled.reshape(tokens, kv_heads, -1, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
+    return kernel.Queries(jnp.pad(rows, [(0, 0), (0, SLAB), (0, 0)]), *map(jnp.asarray, rope.fixed_point()))

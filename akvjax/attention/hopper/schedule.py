@@ -7,9 +7,9 @@ It writes one *slab* of results for each `SLAB` rows.
 A schedule depends on the plan and on static sizes alone, so XLA computes it once for all layers with the same window.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -20,21 +20,18 @@ from akvjax.attention.reference import HIDDEN
 SLAB = 64
 """The rows that one warpgroup computes: the height of a `wgmma`."""
 JOB_ROWS = 2 * SLAB
-STEP = 4
-"""The slices that the kernel takes at once."""
+STEP = 8
+"""The most slices that the kernel takes at once."""
 NEVER = 2**30
 """A position that no query reaches."""
 
 _NOWHERE = -1
-_SHORTEST_PIECE = 4 * STEP  # with fewer slices, starting a job would cost more than it saves
 # Merging has a static shape: it costs the same whether or not anything was split.
-_MOST_SPLIT_TOKENS = 64
 _MOST_PARTIAL_RESULTS = 2048
+_MOST_FINE_TOKENS = 64
 
 
-class Jobs(NamedTuple):
-    """One entry for each job, longest first."""
-
+class Job(NamedTuple):
     first_row: Array
     rows: Array
     place: Array
@@ -47,11 +44,12 @@ class Jobs(NamedTuple):
 class Work(NamedTuple):
     """What the kernel reads of a schedule."""
 
-    job_count: Int[Array, "1"]
-    jobs: Jobs
-    slices: Int[Array, "slice 4"]
-    run_stops: Int[Array, "slice"]
-    """The next slice with another shift."""
+    jobs: Int[Array, "_ 6"]
+    """The fields of each `Job`, longest first, then at least one job of no rows."""
+    slices: Int[Array, "_ 4"]
+    """The plan's, followed by a step of padding."""
+    step_slices: Int[Array, "slice"]
+    """The slices in a step from this one: `STEP`, or fewer if the shift changes sooner."""
     whole_from: Int[Array, "slice"]
     """The first position that sees every row of the `STEP` pages from this slice on, or `NEVER` if a row is dead."""
 
@@ -60,12 +58,12 @@ class Schedule(NamedTuple):
     work: Work
     slabs: int
     """A bound on the slabs that the jobs write."""
-    sources: Int[Array, "token"]
-    """Where each token's rows start among the slabs' rows, or `_NOWHERE` for padding."""
-    split_tokens: Int[Array, "_"]
-    """The tokens whose results come in several pieces, padded with an index out of range."""
-    split_sources: Int[Array, "_ _"]
-    """As `sources`, for each piece of each of those tokens."""
+    sources: Int[Array, "token _"]
+    """Where the rows of each token's pieces start among the slabs' rows, or `_NOWHERE`."""
+    fine_tokens: Int[Array, "_"]
+    """The tokens with more pieces than `sources` holds, padded with an index out of range."""
+    fine_sources: Int[Array, "_ _"]
+    """As `sources`, for those tokens."""
 
 
 class _Cuts(NamedTuple):
@@ -92,21 +90,23 @@ def make_schedule(plan: Plan, kv_heads: int, group: int, window: int | None, blo
         first_slice = _first_slice_to_reach(positions[first_query] - window + 1, slices, first_slice, stop_slice)
     bands, slabs = _ceil_divide(queries * group, JOB_ROWS), _ceil_divide(queries * group, SLAB)
 
+    # Any token may have `coarse` pieces, and a few may have `fine`.
+    fine = max(1, min(blocks // kv_heads, _MOST_PARTIAL_RESULTS // min(tokens, _MOST_FINE_TOKENS)))
+    coarse = max(1, min(fine, _MOST_PARTIAL_RESULTS // tokens))
     # Aim for two jobs a block. Rounding down, the tiles that are split make at most `wanted_jobs` between them.
-    wanted_jobs, split_tokens = max(1, 2 * blocks // kv_heads), min(tokens, _MOST_SPLIT_TOKENS)
-    most_pieces = max(1, min(blocks // kv_heads, _MOST_PARTIAL_RESULTS // split_tokens))
-    lengths = stop_slice - first_slice
-    piece_length = jnp.maximum(_ceil_divide((bands * lengths).sum(), wanted_jobs), _SHORTEST_PIECE)
-    pieces = _ration(jnp.clip(lengths // piece_length, 1, most_pieces), queries)
+    wanted_jobs = max(1, 2 * blocks // kv_heads)
+    steps = _ceil_divide(stop_slice - first_slice, STEP)
+    pieces = jnp.minimum(wanted_jobs * steps // jnp.maximum((bands * steps).sum(), 1), steps)
+    pieces = _ration(jnp.clip(pieces, 1, fine), queries, coarse)
     first_slab = jnp.cumsum(slabs * pieces) - slabs * pieces
     cuts = _Cuts(first_query, queries, first_slice, stop_slice, bands, pieces, slabs, first_slab)
 
-    jobs = _jobs(cuts, positions, group, capacity=len(tiles) + tokens * group // JOB_ROWS + wanted_jobs)
-    work = Work((bands * pieces).sum(keepdims=True), jobs, slices, _run_stops(slices), _whole_from(slices))
+    jobs = _jobs(cuts, positions, group, capacity=len(tiles) + tokens * group // JOB_ROWS + wanted_jobs + 1)
     most_slabs = len(tiles) + tokens * group // SLAB + wanted_jobs * (JOB_ROWS // SLAB)
-    within = jnp.arange(tokens)[:, None] - first_query
-    sources = jnp.where((within >= 0) & (within < queries), first_slab * SLAB + within * group, _NOWHERE).max(1)
-    return Schedule(work, most_slabs, sources, *_splits(cuts, group, tokens, split_tokens, most_pieces))
+    _, sources = _sources(cuts, queries, group, tokens, coarse, tokens)
+    fine_queries, fine_tokens = jnp.where(pieces > coarse, queries, 0), _MOST_FINE_TOKENS if fine > coarse else 0
+    finely_cut = _sources(cuts, fine_queries, group, fine_tokens, fine, tokens)
+    return Schedule(Work(jobs, *_steps(slices)), most_slabs, sources, *finely_cut)
 
 
 def collect(
@@ -117,67 +117,74 @@ def collect(
     group: int,
 ) -> Float[Array, "token kv_head _ dim"]:
     """Each token's result, from the slabs' weighted means of values and the logarithms of their total weights."""
+    kv_heads, rows, dim = means.shape
+    # A sink is one more piece, whose mean is zero.
+    sink = HIDDEN if sinks is None else sinks.reshape(kv_heads, group, 1)
+    offsets = jnp.arange(kv_heads)[:, None, None] * rows * dim + jnp.arange(group * dim).reshape(group, dim)
 
-    def gather(sources: Array) -> tuple[Array, Array]:
+    def piece(source: Array) -> tuple[Array, Array]:
         # Slabs that no job wrote may hold NaN, so what is read of them is replaced, not multiplied by zero.
-        used = (sources != _NOWHERE)[..., None, None]
-        rows = jnp.arange(len(means))[:, None], jnp.maximum(sources, 0)[..., None, None] + jnp.arange(group)
-        return jnp.where(used[..., None], means[rows], 0).astype(jnp.float32), jnp.where(used, log_totals[rows], HIDDEN)
+        used, elements = source != _NOWHERE, jnp.maximum(source, 0) * dim + offsets
+        logit, mean = _take(log_totals, lax.div(elements, dim)), _take(means, elements)
+        return jnp.where(used, logit, HIDDEN), jnp.where(used, mean, 0).astype(jnp.float32)
 
-    whole, whole_logits = gather(schedule.sources)
-    parts, part_logits = gather(schedule.split_sources)
-    totals = jax.nn.logsumexp(part_logits, axis=1, keepdims=True)
-    if sinks is not None:
-        # A sink is one more piece, whose mean is zero.
-        sinks = sinks.reshape(-1, group)
-        whole, totals = whole * jax.nn.sigmoid(whole_logits - sinks)[..., None], jnp.logaddexp(totals, sinks)
-    merged = (jnp.exp(part_logits - totals)[..., None] * parts).sum(1)
-    return whole.at[schedule.split_tokens].set(merged, mode="drop")
+    def merge(sources: Array) -> Array:
+        # Unrolled, and with weights for every element: XLA would give each reduction or broadcast a launch of its own.
+        logits, parts = zip(*map(piece, sources.T[..., None, None, None]), strict=True)
+        peak = reduce(jnp.maximum, logits, sink)
+        weights = [jnp.exp(logit - peak) for logit in logits]
+        return sum(map(jnp.multiply, weights, parts)) / sum(weights, jnp.exp(sink - peak))
+
+    results = merge(schedule.sources)
+    if len(schedule.fine_tokens):
+        return results.at[schedule.fine_tokens].set(merge(schedule.fine_sources), mode="drop")
+    return results
 
 
-def _jobs(cuts: _Cuts, positions: Int[Array, "token"], group: int, capacity: int) -> Jobs:
-    tile, within = _spread(cuts.bands * cuts.pieces, capacity)
-    cut = _Cuts(*(column[tile] for column in cuts))
+def _take(array: Array, elements: Array) -> Array:
+    return array.ravel().at[elements].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _jobs(cuts: _Cuts, positions: Int[Array, "token"], group: int, capacity: int) -> Int[Array, "_ 6"]:
+    cut, within, used = _spread(cuts, cuts.bands * cuts.pieces, capacity)
     piece, band = jnp.divmod(within, jnp.maximum(cut.bands, 1))
     steps = _ceil_divide(cut.stop_slice - cut.first_slice, STEP)
-    jobs = Jobs(
+    jobs = Job(
         first_row=cut.first_query * group + band * JOB_ROWS,
-        rows=jnp.minimum(cut.queries * group - band * JOB_ROWS, JOB_ROWS),
+        rows=jnp.where(used, jnp.minimum(cut.queries * group - band * JOB_ROWS, JOB_ROWS), 0),
         place=positions[cut.first_query] * group + band * JOB_ROWS,
         first_slice=cut.first_slice + steps * piece // cut.pieces * STEP,
         stop_slice=jnp.minimum(cut.first_slice + steps * (piece + 1) // cut.pieces * STEP, cut.stop_slice),
         first_slab=cut.first_slab + piece * cut.slabs + band * (JOB_ROWS // SLAB),
     )
-    order = jnp.argsort(jnp.where(within < cut.bands * cut.pieces, jobs.first_slice - jobs.stop_slice, 1))
-    return Jobs(*(column[order] for column in jobs))
+    return jnp.stack(jobs, 1)[jnp.argsort(jnp.where(used, jobs.first_slice - jobs.stop_slice, 1))]
 
 
-def _splits(cuts: _Cuts, group: int, tokens: int, capacity: int, most_pieces: int) -> tuple[Array, Array]:
-    """A schedule's `split_tokens` and `split_sources`."""
-    counts = jnp.where(cuts.pieces > 1, cuts.queries, 0)
-    tile, within = _spread(counts, capacity)
-    used, piece = within < counts[tile], jnp.arange(most_pieces)[:, None]
-    sources = (cuts.first_slab[tile] + piece * cuts.slabs[tile]) * SLAB + within * group
-    sources = jnp.where(used & (piece < cuts.pieces[tile]), sources, _NOWHERE)
-    return jnp.where(used, cuts.first_query[tile] + within, tokens), sources.T
+def _sources(cuts: _Cuts, queries: Array, group: int, capacity: int, pieces: int, tokens: int) -> tuple[Array, Array]:
+    """List this many `queries` of each tile: their tokens, and where the rows of each of their pieces start."""
+    cut, within, used = _spread(cuts, queries, capacity)
+    piece = jnp.arange(pieces)[:, None]
+    sources = (cut.first_slab + piece * cut.slabs) * SLAB + within * group
+    sources = jnp.where(used & (piece < cut.pieces), sources, _NOWHERE)
+    return jnp.where(used, cut.first_query + within, tokens), sources.T
 
 
 def _ceil_divide(dividend: Array, divisor: int) -> Array:
     return (dividend + divisor - 1) // divisor
 
 
-def _spread(counts: Int[Array, "tile"], capacity: int) -> tuple[Array, Array]:
-    """Lay out `counts` items for each tile. Give each item's tile, and its place there: past the count for padding."""
+def _spread(cuts: _Cuts, counts: Int[Array, "tile"], capacity: int) -> tuple[_Cuts, Array, Array]:
+    """Lay out `counts` items for each tile. Give each item's tile, its place there, and whether it is not padding."""
     stops, items = jnp.cumsum(counts), jnp.arange(capacity)
     tile = (items[:, None] >= stops[:-1]).sum(1)
-    return tile, items - (stops - counts)[tile]
+    return _Cuts(*(column[tile] for column in cuts)), items - (stops - counts)[tile], items < stops[-1]
 
 
-def _ration(pieces: Int[Array, "tile"], queries: Int[Array, "tile"]) -> Int[Array, "tile"]:
-    """Split only as many tokens as can be merged. Small tiles go first, so that no prefill crowds out a decode."""
+def _ration(pieces: Int[Array, "tile"], queries: Int[Array, "tile"], coarse: int) -> Int[Array, "tile"]:
+    """Let few tokens have more than `coarse` pieces. Small tiles go first, so that no prefill crowds out a decode."""
     rank = queries * len(queries) + jnp.arange(len(queries))
-    taken = jnp.where((rank <= rank[:, None]) & (pieces > 1), queries, 0).sum(1)
-    return jnp.where(taken <= _MOST_SPLIT_TOKENS, pieces, 1)
+    taken = jnp.where((rank <= rank[:, None]) & (pieces > coarse), queries, 0).sum(1)
+    return jnp.where(taken <= _MOST_FINE_TOKENS, pieces, jnp.minimum(pieces, coarse))
 
 
 def _first_slice_to_reach(
@@ -195,12 +202,10 @@ def _first_slice_to_reach(
     return first
 
 
-def _run_stops(slices: Int[Array, "slice 4"]) -> Int[Array, "slice"]:
-    shifts = slices[:, SHIFT]
-    stops = jnp.where(shifts != jnp.roll(shifts, -1), jnp.arange(len(slices)) + 1, len(slices))
-    return lax.cummin(stops, reverse=True)
-
-
-def _whole_from(slices: Int[Array, "slice 4"]) -> Int[Array, "slice"]:
-    ahead = jnp.stack([jnp.roll(slices, -distance, axis=0) for distance in range(STEP)])
-    return jnp.where((ahead[..., LENGTH] == PAGE).all(0), ahead[-1, :, POSITION] + PAGE - 1, NEVER)
+def _steps(slices: Int[Array, "slice 4"]) -> tuple[Int[Array, "_ 4"], Int[Array, "slice"], Int[Array, "slice"]]:
+    """`Work.slices`, `step_slices` and `whole_from`."""
+    padded = jnp.pad(slices, [(0, STEP), (0, 0)])
+    ahead = jnp.stack([padded[distance : distance + len(slices)] for distance in range(STEP)])
+    lengths = jnp.where(ahead[..., SHIFT] == slices[:, SHIFT], STEP, jnp.arange(STEP)[:, None]).min(0)
+    whole_from = jnp.where((ahead[..., LENGTH] == PAGE).all(0), ahead[-1, :, POSITION] + PAGE - 1, NEVER)
+    return padded, lengths, whole_from
