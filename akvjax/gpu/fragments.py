@@ -1,8 +1,8 @@
 """Weights laid out as the tensor cores' registers want them, and widened there with a few integer operations.
 
-A *unit* is 64 outputs × 64 inputs. A product reads it as four *fragments* of 16 inputs. Each of a warpgroup's 128 threads
-holds four registers of a fragment, and a register holds two weights. Weights of fewer than 16 bits share a 32-bit *word*:
-each half has one weight for each of several fragments, the first fragment's highest.
+A *unit* is 64 outputs × 64 inputs. A product reads it as four *fragments* of 16 inputs. Each of a warpgroup's 128
+threads holds four registers of a fragment, and a register holds two weights. Weights of fewer than 16 bits share a
+32-bit *word*: each half has one weight for each of several fragments, the first fragment's highest.
 """
 
 from typing import Any, NamedTuple

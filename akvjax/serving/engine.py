@@ -4,13 +4,14 @@ import logging
 import math
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Many
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import overload
+from typing import Any, overload
 
+import jax
 import numpy as np
 from jaxtyping import DTypeLike
 
@@ -23,7 +24,7 @@ from akvjax.models.decoder import Decoder
 from akvjax.serving import sizing, startup
 from akvjax.serving.request import Completion, Sampling, Token, Usage
 from akvjax.serving.runner import Runner
-from akvjax.serving.scheduler import Limits, Scheduler
+from akvjax.serving.scheduler import Limits, Scheduler, Step
 from akvjax.serving.sequence import OnToken, Request, Sequence
 from akvjax.serving.steering import Constraint
 
@@ -81,10 +82,14 @@ class Engine:
         if not isinstance(model, Decoder):
             model = loader.stream(config, open_tensors(model, load_format), mesh, pack)
         tiles = max_running_requests + 4 * -(-chunked_prefill_size // TILE)
-        self._limits = Limits(chunked_prefill_size, max_running_requests, tiles, slices=max(2 * self._pages, 1024))
+        slices = min(max(2 * self._pages, 2**10), 2**17)
+        self._limits = Limits(chunked_prefill_size, max_running_requests, tiles, slices)
         self._runner = Runner(model, mesh, self.backend, self._pages, pool_dtype, self._limits)
         startup.release_compiler_memory()
         self._scheduler = Scheduler(self._pages, self._limits)
+        self._under_way: deque[tuple[Step, Callable[[], Any]]] = deque()
+        # An accelerator runs one step while the host plans the next. On a CPU, both would want the same cores.
+        self._steps_ahead = int(jax.default_backend() != "cpu")
         self._inbox: deque[Request] = deque()
         self._stepping, self._wake = threading.Lock(), threading.Event()
         self._stepper: int | None = None
@@ -146,7 +151,7 @@ class Engine:
         return request.future
 
     def step(self) -> bool:
-        """Run one step, if there is work. Gives whether there was.
+        """Run one step, if there is work. Gives whether there was. On an accelerator its tokens come with the next.
 
         If a step fails or is interrupted, every request under way fails with it and the cache starts afresh.
         """
@@ -202,15 +207,22 @@ class Engine:
         for sequence in [sequence for sequence in scheduler.running if sequence.request.future.cancelled()]:
             scheduler.remove(sequence)
             sequence.request.settle(None)
-        step = scheduler.plan_step()
-        if not step.token_ids:
-            return False
-        choices = self._runner.run(step)
-        scheduler.finish_step()
-        if choices is not None:
+        under_way = self._under_way
+        step = scheduler.plan_step() if not under_way or scheduler.can_plan_ahead(under_way[0][0]) else Step()
+        if step.token_ids:
+            under_way.append((step, self._runner.run(step)))
+            scheduler.finish_step()
+        worked = bool(under_way)
+        if len(under_way) > (self._steps_ahead if step.token_ids else 0):
+            self._await(*under_way.popleft())
+        return worked
+
+    def _await(self, step: Step, wait: Callable[[], Any]) -> None:
+        choices, running = wait(), set(self._scheduler.running)
+        if step.sampled:
             for (sequence, _), *row in zip(step.sampled, choices.ids.tolist(), choices.logprobs.tolist(), strict=False):
-                self._deliver(sequence, *row)
-        return True
+                if sequence in running:  # or it ended while the step was under way
+                    self._deliver(sequence, *row)
 
     def _deliver(self, sequence: Sequence, ids: list[int], logprobs: list[float]) -> None:
         request = sequence.request
@@ -237,4 +249,5 @@ class Engine:
         broken, self._scheduler = self._scheduler, Scheduler(self._pages, self._limits)
         for request in (*broken.waiting, *(sequence.request for sequence in broken.running)):
             request.settle(RuntimeError(f"The engine's step failed: {cause!r}"))
+        self._under_way.clear()
         self._runner.recover()

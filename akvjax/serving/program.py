@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 from jaxtyping import Array, DTypeLike, Float, Int
@@ -28,27 +29,33 @@ def pool_shape(config: Config, mesh: Mesh, pages: int, dtype: DTypeLike) -> jax.
 def forward(model: Decoder, attend: Callable[..., Any], mesh: Mesh) -> Any:
     """Computes a step's KV, from its tokens' ids and indices, and the last layer's output at `rows`.
 
-    It takes the model's leaves, since walking its tree would add a millisecond to each step.
+    An id of `~row` stands for that row of `latest`, the tokens that the step before chose, so the host need not have
+    seen them. It takes the model's leaves, since walking its tree would add a millisecond to each step.
     """
     tree = jax.tree.structure(model)
 
     def compute(
-        weights: list[Array], pools: list[Pool], tokens: Int[Array, "2 token"], plan: Plan, rows: Int[Array, "row"]
+        weights: list[Array], pools: list[Pool], latest: Array, tokens: Int[Array, "2 token"], plan: Plan, rows: Array
     ) -> tuple[Float[Array, "row hidden"], list[Pool]]:
-        share = jax.tree.unflatten(tree, weights)
-        hidden, pools = share(tokens[0], plan.slots != 0, tokens[1], Partial(attend, plan=plan), pools)
+        share, (ids, indices) = jax.tree.unflatten(tree, weights), tokens
+        ids = jnp.where(ids < 0, latest[~ids], ids)
+        hidden, pools = share(ids, plan.slots != 0, indices, Partial(attend, plan=plan), pools)
         return hidden.at[rows].get(mode="fill", fill_value=0), pools
 
-    specs = {"in_specs": (SPLIT, SPLIT, WHOLE, WHOLE, WHOLE), "out_specs": (WHOLE, SPLIT)}
+    specs = {"in_specs": (SPLIT, SPLIT, *[WHOLE] * 4), "out_specs": (WHOLE, SPLIT)}
     return jax.jit(jax.shard_map(compute, mesh=mesh, check_vma=False, **specs), donate_argnums=1)
 
 
 def choose(model: Decoder, mesh: Mesh) -> Any:
-    """Samples a token for each row of that output. It takes the leaves of `model.logits`."""
+    """Samples a token for each row of that output, and gives the next `latest`. It takes `model.logits`'s leaves."""
     tree = jax.tree.structure(model.logits)
 
-    def compute(weights: list[Array], hidden: Float[Array, "row hidden"], options: Options, steer: Steer) -> Choices:
-        return sample(jax.tree.unflatten(tree, weights)(hidden[: len(options.draws)]), options, steer)
+    def compute(
+        weights: list[Array], hidden: Float[Array, "row hidden"], options: Options, steer: Steer
+    ) -> tuple[Choices, Int[Array, "row"]]:
+        count = len(options.draws)
+        choices = sample(jax.tree.unflatten(tree, weights)(hidden[:count]), options, steer)
+        return choices, jnp.pad(choices.ids[:, 0], (0, len(hidden) - count))
 
-    specs = {"in_specs": (SPLIT, WHOLE, WHOLE, WHOLE), "out_specs": WHOLE}
+    specs = {"in_specs": (SPLIT, *[WHOLE] * 3), "out_specs": WHOLE}
     return jax.jit(jax.shard_map(compute, mesh=mesh, check_vma=False, **specs))

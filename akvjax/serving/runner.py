@@ -1,14 +1,17 @@
 """The device side of the engine: the pool, and the step, compiled ahead of time for a few sizes."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import DTypeLike, Int
+from jaxtyping import Array, DTypeLike, Int
 
 from akvjax.attention.backends import backend
 from akvjax.attention.plan import PAGE, Plan, padded
@@ -20,9 +23,28 @@ from akvjax.serving.scheduler import Limits, Step
 
 # With the CPU kernels, XLA keeps to the calling thread: its own threads would take cores from theirs.
 _ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
+# The sampler's branches are taken within a CUDA graph. Otherwise the host would wait for the whole step to take them.
+_IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+_ONE_GRAPH = {"xla_gpu_enable_command_buffer": _IN_GRAPHS, "xla_gpu_graph_min_graph_size": 1}
 # The sizes to compile for. A size of step takes a second or more, so where padding is cheap they are far apart.
 _TOKENS = 1, 8, 32, 128, 256, 512, 1024, 2048, 4096, 8192
 _ROWS = 1, 2, 4, 8, 16, 32, 64, 128, 256
+_SLICES = 2**12, 2**15
+
+
+class _BySize:
+    """One function, compiled for `most` and for each of `sizes` below it."""
+
+    def __init__(self, sizes: tuple[int, ...], most: int, start: Callable[[int], Future[Any]]) -> None:
+        self._compiling = {size: start(size) for size in (*(size for size in sizes if size < most), most)}
+
+    def fitting(self, count: int) -> tuple[int, Any]:
+        """The least size that is enough, and its function."""
+        size = next(size for size in self._compiling if size >= count)
+        return size, self._compiling[size].result()
+
+    def all(self) -> dict[int, Any]:
+        return dict(map(self.fitting, self._compiling))
 
 
 class Runner:
@@ -31,47 +53,57 @@ class Runner:
     def __init__(
         self, model: Decoder, mesh: Mesh, backend_name: str, pages: int, dtype: DTypeLike, limits: Limits
     ) -> None:
-        config, whole = model.config, NamedSharding(mesh, program.WHOLE)
-        self._limits, self._slices = limits, limits.slices + min(config.max_positions, pages * PAGE)
+        config, self._whole = model.config, NamedSharding(mesh, program.WHOLE)
+        self._limits, slices = limits, limits.slices + min(config.max_positions, pages * PAGE)
         self._pool_shape = program.pool_shape(config, mesh, pages, dtype)
         self._weights, self._head = jax.tree.leaves(model), jax.tree.leaves(model.logits)
-        # On the device already, so that a step in which no request is steered uploads none.
-        rows = _sizes(_ROWS, limits.requests)
-        self._no_steer = {n: jax.device_put(Steer.none(n, config.vocab_size), whole) for n in rows}
-        hidden = jax.ShapeDtypeStruct((limits.requests, config.hidden_size), jnp.float32, sharding=whole)
+        self._latest = self._no_tokens()
         forward, choose = program.forward(model, backend(backend_name), mesh), program.choose(model, mesh)
-        options = _ONE_THREAD if backend_name == "cpu" else None
+        # A plan has room for megabytes of slices, so only those in use are sent, and the device pads them.
+        pad = jax.jit(lambda table: jnp.pad(table, [(0, slices - len(table)), (0, 0)]), in_shardings=self._whole)
+        options = _ONE_THREAD if backend_name == "cpu" else _ONE_GRAPH if jax.default_backend() == "gpu" else None
         with ThreadPoolExecutor(os.cpu_count()) as threads:
 
-            def start(function: Any, *arguments: Any) -> Any:
+            def start(function: Any, *arguments: Any) -> Future[Any]:
                 return threads.submit(function.lower(*arguments).compile, options)
 
-            forwards = {
-                n: start(forward, self._weights, [self._pool_shape] * config.layers, *self._inputs(Step(), n))
-                for n in _sizes(_TOKENS, limits.tokens)
-            }
-            choosers = {
-                n: start(choose, self._head, hidden, Options.of([], n), steer) for n, steer in self._no_steer.items()
-            }
-        self._forwards = {size: compiling.result() for size, compiling in forwards.items()}
-        self._choosers = {size: compiling.result() for size, compiling in choosers.items()}
+            def start_forward(size: int) -> Future[Any]:
+                pools = [self._pool_shape] * config.layers
+                return start(forward, self._weights, pools, self._latest, *self._inputs(Step(), size, slices))
+
+            def start_choose(size: int) -> Future[Any]:
+                hidden = np.zeros((limits.requests, config.hidden_size), np.float32)
+                return start(choose, self._head, hidden, Options.of([], size), Steer.none(size, config.vocab_size))
+
+            self._forwards = _BySize(_TOKENS, limits.tokens, start_forward)
+            self._choosers = _BySize(_ROWS, limits.requests, start_choose)
+            self._pads = _BySize(_SLICES, slices, lambda size: start(pad, np.zeros((size, 4), np.int32)))
+        self._forwards.all()  # raises if one did not compile
+        # On the device already, so that a step in which no request is steered uploads none.
+        self._no_steer = jax.device_put(
+            {n: Steer.none(n, config.vocab_size) for n in self._choosers.all()}, self._whole
+        )
         # Last, since on a GPU the compiler needs memory to time its kernels.
         self._pools = [self._empty_pool() for _ in range(config.layers)]
 
-    def run(self, step: Step) -> Choices | None:
-        """Compute the step's KV, and a token for each of its sampled sequences."""
-        size = next(size for size in self._forwards if size >= len(step.token_ids))
-        hidden, self._pools = self._forwards[size](self._weights, self._pools, *self._inputs(step, size))
+    def run(self, step: Step) -> Callable[[], Any]:
+        """Start computing the step's KV. Calling the result waits, and gives the sampled sequences' `Choices`."""
+        size, forward = self._forwards.fitting(len(step.token_ids))
+        slices, pad = self._pads.fitting(step.plan.slice_count)
+        tokens, plan, rows = self._inputs(step, size, slices)
+        plan = replace(plan, slices=pad(plan.slices))
+        hidden, self._pools = forward(self._weights, self._pools, self._latest, tokens, plan, rows)
         if not step.sampled:
-            hidden.block_until_ready()  # or the whole prefill would be queued, and could not be cancelled
-            return None
-        size = next(size for size in self._choosers if size >= len(step.sampled))
-        requests = [(s.request.sampling, s.request.seed, len(s.request.tokens)) for s, _ in step.sampled]
-        steer = self._steer(step, size)
-        return jax.device_get(self._choosers[size](self._head, hidden, Options.of(requests, size), steer))
+            return hidden.block_until_ready  # or the whole prefill would be queued, and could not be cancelled
+        size, choose = self._choosers.fitting(len(step.sampled))
+        requests = [(s.request.sampling, s.request.seed, s.tokens_placed) for s, _ in step.sampled]
+        choices: Choices
+        choices, self._latest = choose(self._head, hidden, Options.of(requests, size), self._steer(step, size))
+        return partial(jax.device_get, jax.copy_to_host_async(choices))
 
     def recover(self) -> None:
-        """Replace any part of the pool that a failed step took with it."""
+        """Replace whatever a failed step took with it."""
+        self._latest = self._no_tokens()
         self._pools = [self._empty_pool() if pool.is_deleted() else pool for pool in self._pools]
 
     def _steer(self, step: Step, size: int) -> Steer:
@@ -83,15 +115,14 @@ class Runner:
             steering.write(steer.bias[row], steer.repeated[row])
         return steer
 
+    def _no_tokens(self) -> Int[Array, "row"]:
+        return jax.device_put(np.zeros(self._limits.requests, np.int32), self._whole)
+
     def _empty_pool(self) -> Pool:
         return jnp.zeros_like(self._pool_shape, device=self._pool_shape.sharding)
 
-    def _inputs(self, step: Step, size: int) -> tuple[Int[np.ndarray, "2 token"], Plan, Int[np.ndarray, "row"]]:
+    def _inputs(self, step: Step, size: int, slices: int) -> tuple[Int[np.ndarray, "2 token"], Plan, np.ndarray]:
         rows = np.full(self._limits.requests, size, np.int32)
         rows[: len(step.sampled)] = [row for _, row in step.sampled]
-        plan = step.plan.build(size, min(size, self._limits.tiles), self._slices)
+        plan = step.plan.build(size, min(size, self._limits.tiles), slices)
         return np.stack([padded(step.token_ids, size), padded(step.indices, size)]), plan, rows
-
-
-def _sizes(sizes: tuple[int, ...], most: int) -> list[int]:
-    return [*(size for size in sizes if size < most), most]

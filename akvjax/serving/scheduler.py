@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from akvjax.attention.plan import TILE, PlanBuilder
+from akvjax.attention.plan import PAGE, TILE, PlanBuilder
 from akvjax.serving import trie
 from akvjax.serving.pages import UNWRITTEN
 from akvjax.serving.prefixes import PrefixCache
@@ -54,11 +54,16 @@ class Scheduler:
             if not sequence.room and not turn:  # alone, and its match is too scattered for the pool
                 sequence.request.cold = True
                 self._preempt()
-            elif self._advance(sequence, step):
+            elif sequence.ending or self._advance(sequence, step):
                 turn += 1
             else:
                 break
         return step
+
+    def can_plan_ahead(self, under_way: Step) -> bool:
+        """Whether the next step can be planned before this one's tokens are known: none steers, or may be preempted."""
+        roomy = self.cache.pages.unpinned > self.limits.tokens // PAGE + self.limits.requests
+        return roomy and not any(sequence.request.steering for sequence, _ in under_way.sampled)
 
     def finish_step(self) -> None:
         for sequence in self.running:
@@ -83,6 +88,7 @@ class Scheduler:
             step.token_ids += ids
             step.indices += range(start, start + len(ids))
             if not sequence.prefilling:
+                sequence.row = len(step.sampled)
                 step.sampled.append((sequence, len(step.token_ids) - 1))
                 return True
         return False

@@ -108,6 +108,8 @@ class Sequence:
         self._decoding = len(tickets)  # the index to compute once `_queries` is used up
         self._slices = np.zeros((0, 4), np.int32)  # what the last token placed reads
         self._page, self._ticket = 0, 0  # the page being written, and its next slot's ticket
+        self.row = 0
+        """Its place among the sampled sequences of the last step that sampled it."""
         self.pages = restore.pages
         """Each pinned page, with the index of the first token that does not read it."""
         cache.pages.pin(self.pages)
@@ -116,6 +118,16 @@ class Sequence:
     @property
     def prefilling(self) -> bool:
         return len(self._queries) > 0
+
+    @property
+    def tokens_placed(self) -> int:
+        """How many generated tokens have slots, once the prompt has."""
+        return self._decoding - len(self.request.prompt)
+
+    @property
+    def ending(self) -> bool:
+        """Whether a step under way is choosing its last token."""
+        return not self.prefilling and self.tokens_placed + 1 == self.request.max_tokens
 
     @property
     def room(self) -> int:
@@ -133,8 +145,9 @@ class Sequence:
             # Published before it is computed: a step writes before it reads, so others in this step can share it.
             self._publish(self._end, start, stop)
         else:
+            known = self.tokens_placed < len(self.request.tokens)  # or else a step under way is choosing it
             self._decoding = stop = start + 1
-            ids, slots = [self.request.tokens[-1].id], self._take_slots(start, stop)
+            ids, slots = [self.request.tokens[-1].id if known else ~self.row], self._take_slots(start, stop)
         if start >= len(self._tokens) and timeline.segment_stop(start - 1) > start:
             self._slices = extended(self._slices, slots[0])
         else:
@@ -155,9 +168,9 @@ class Sequence:
         """Stop running, and leave a tip that holds what is active."""
         cache, prompt = self._cache, self.request.prompt
         prompt_end = trie.enter(cache.root, prompt)
-        computed = self.request.tokens[: self._decoding - len(prompt)]
+        computed = self.request.tokens[: self.tokens_placed]  # a stop token may have been placed, but is not kept
         end = trie.enter(cache.root, prompt.append([token.id for token in computed]))
-        self._publish(end, len(self._tokens), self._decoding)
+        self._publish(end, len(self._tokens), len(prompt) + len(computed))
         tickets = trie.read(end)
         active = cache.pages.valid(tickets) & (self._dropped_at[: len(tickets)] > self.next_index)
         trie.leave(prompt_end)

@@ -20,8 +20,22 @@ def small_engine(model):
     return akv.Engine(model, max_total_tokens=192, max_running_requests=4, chunked_prefill_size=32)
 
 
+@pytest.fixture(params=[0, 1], ids=["in turn", "planning ahead"])
+def steps_ahead(request):
+    return request.param
+
+
 @pytest.fixture
-def tight(small_engine):
+def engine(engine, steps_ahead, monkeypatch):
+    monkeypatch.setattr(engine, "_steps_ahead", steps_ahead)
+    yield engine
+    while engine.step():
+        pass
+
+
+@pytest.fixture
+def tight(small_engine, steps_ahead, monkeypatch):
+    monkeypatch.setattr(small_engine, "_steps_ahead", steps_ahead)
     yield from lend(small_engine)
 
 
@@ -174,10 +188,39 @@ def test_a_cancelled_request_gives_its_pages_back(model, engine, steps):
     for _ in range(steps):
         engine.step()
     assert future.cancel()
+    engine.step()
     assert not engine.step()
     assert wait([future], timeout=0).done
     assert engine.pinned_tokens == 0
     assert_continues(model, history, engine.generate(history, greedy(2)))
+
+
+def test_planning_ahead_changes_no_answer(roomy_engine, monkeypatch):
+    def answers(steps_ahead):
+        roomy_engine.flush()
+        monkeypatch.setattr(roomy_engine, "_steps_ahead", steps_ahead)
+        random, futures = np.random.default_rng(0), []
+        for seed in range(40):  # they arrive while others run, and end by length, by a stop token or by a callback
+            options = {"max_tokens": int(random.integers(1, 30)), "stop_token_ids": range(seed, seed + 12)}
+            options |= {"seed": seed, "frequency_penalty": 0.5 * (seed % 9 == 0)}
+            history = History().append(fresh(seed % 7, int(random.integers(1, 200))))
+            futures.append(roomy_engine.submit(history, Sampling(**options), lambda token: token.id > 290))
+            for _ in range(random.integers(0, 4)):
+                roomy_engine.step()
+                roomy_engine.check()
+            if seed % 5 == 4:  # the next turn of a conversation that has just ended
+                (reply,) = roomy_engine.wait(futures[-1:])
+                futures.append(roomy_engine.submit(history.append([*reply.token_ids, 5, 6]), greedy(3)))
+        while roomy_engine.step():
+            pass
+        return [future.result(timeout=0) for future in futures]
+
+    steps, run = [], roomy_engine._runner.run
+    monkeypatch.setattr(roomy_engine._runner, "run", lambda step: steps.append(min(step.token_ids) < 0) or run(step))
+    for ahead, in_turn in zip(answers(1), answers(0), strict=True):
+        assert (ahead.token_ids, ahead.finish_reason) == (in_turn.token_ids, in_turn.finish_reason)
+        np.testing.assert_allclose(ahead.logprobs, in_turn.logprobs, atol=1e-4)
+    assert sum(steps) > 50
 
 
 def test_an_interrupted_step_leaves_no_unwritten_entry_behind(model, engine, monkeypatch):
@@ -216,7 +259,7 @@ def test_a_flush_empties_the_trie(engine):
     assert not engine._scheduler.cache.root.children
 
 
-def test_nothing_compiles_after_start_up(engine, compilations):
+def test_nothing_compiles_after_start_up(engine, compilations, steps_ahead):
     random = np.random.default_rng(0)
     options = [{}, {"temperature": 0}, {"top_p": 0.5}, {"top_k": 3, "seed": 2**70}, {"min_p": 0.1, "top_logprobs": 20}]
     with compilations() as compiled:
@@ -226,5 +269,5 @@ def test_nothing_compiles_after_start_up(engine, compilations):
                 engine.generate(histories, Sampling(max_tokens=3, **option))
     assert not compiled
     with compilations() as compiled:  # the recorder does see a compilation
-        akv.KVCache.empty(engine.config, 1234)
+        akv.KVCache.empty(engine.config, 1234 + steps_ahead)
     assert compiled

@@ -46,7 +46,7 @@ def test_sixteen_bit_weights_lose_only_the_rounding_of_the_pool(tmp_path, dtype)
 
 def test_the_step_holds_no_weights_and_copies_no_pool(engine):
     pool_bytes = engine._runner._pools[0].nbytes
-    for forward in engine._runner._forwards.values():
+    for forward in engine._runner._forwards.all().values():
         memory = forward.memory_analysis()
         assert memory.temp_size_in_bytes < pool_bytes
         assert memory.alias_size_in_bytes == 2 * pool_bytes
