@@ -5,7 +5,7 @@ Its *position* is its RoPE position, which a repos changes. Its *slot* is where 
 
 Array annotations use these axis names: `token` (the tokens of one pass), `slot`, `layer`, `head` (query heads),
 `kv_head`, `dim` (within a head), `pair` (of rotated dimensions), `hidden`, `vocab`, `row` (sampled requests),
-`tile` and `slice` (rows of a plan).
+`tile` and `slice` (rows of a plan), `expert`, `active` (a token's experts), `input` and `output` (of a product).
 """
 
 from importlib import import_module

@@ -15,15 +15,15 @@ STEP = 512, 32
 
 def main() -> None:
     size = int(presets.CARD_BYTES * capacity.MOST_OF_A_CARD)
-    print(
-        "| model | `--tp-size` | weights, GB | a step, GB | a slot, KB | default pool, slots |\n|---|--:|--:|--:|--:|--:|"
-    )
+    card = capacity.Memory(size, size, shared=False)
+    print("| model | `--tp-size` | weights, GB | a step, GB | a slot, KB | default pool, slots |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name in "qwen3-30b-a3b", "gpt-oss-120b", "minimax-m2.7":
         for tp_size in 1, 2, 4, 8:
             config = replace(load_config(presets.folder(name)), tp_size=tp_size)
             dtype = sizing.pool_dtype(config, "auto")
             try:
-                pool = f"{PAGE * sizing.count_pages(config, dtype, capacity.Memory(size, size, False), STEP, None, None):,}"
+                pool = f"{PAGE * sizing.count_pages(config, dtype, card, STEP, None, None):,}"
             except InputError:
                 pool = "refused"
             sizes = capacity.weight_bytes(config) / 1e9, sizing.step_bytes(config, *STEP) / 1e9

@@ -1,11 +1,11 @@
 """How far each pool dtype moves a model's log-probabilities, against a float32 pool, during a rolling drop.
 
-The text is this project's own manual. Every so many tokens, each engine gives its 20 likeliest next ones.
+The text is Python's own help on compound statements. Every 16 tokens, each engine gives its likeliest next ones.
 """
 
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -24,8 +24,7 @@ def histories(ids: list[int]) -> Iterator[akv.History]:
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    text = "".join(path.read_text() for path in sorted((Path(__file__).parents[1] / "docs").glob("*.md")))
-    ids, exact = akv.ChatTemplate(model).tokenizer.encode(text).ids, None
+    ids, exact = akv.ChatTemplate(model).tokenizer.encode(topics["compound"]).ids, None
     print("| pool | median | 99th percentile | largest | same likeliest token |\n|---|--:|--:|--:|--:|")
     for dtype in "float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2":
         engine = akv.Engine(model, kv_cache_dtype=dtype, max_total_tokens=2 * TOKENS, max_running_requests=1)

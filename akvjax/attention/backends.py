@@ -85,7 +85,7 @@ def check_attention(
     plan, random = builder.build(tokens=128, tiles=6, slices=32), np.random.default_rng(0)
     inputs = [random.standard_normal((128, count, dim), np.float32) for count in (heads, kv_heads, kv_heads)]
     pool = np.full((2, kv_heads, 8 * PAGE, dim), np.nan, dtype)
-    logits = np.linspace(-1, 4, heads, dtype=np.float32) if sinks else None
+    logits = jnp.linspace(-1, 4, heads, dtype=jnp.float32) if sinks else None
     found, expected = (
         jax.jit(partial(function, rope=rope, window=window, sinks=logits))(*inputs, pool, plan)[0]
         for function in (attend, reference.attend)

@@ -21,7 +21,7 @@ _BLOCK = 96  # the most rows of the input that meet each panel in turn, and so s
 AHEAD = 2048 // LANES  # rows of a panel between the prefetch and the read
 
 
-def pack(weight: Shaped[Any, "... output input"], arena: Arena) -> Shaped[np.ndarray, "... panel input lane"]:
+def pack(weight: Shaped[Any, "... output input"], arena: Arena) -> Shaped[Any, "... panel input lane"]:
     """Cut the outputs into panels of `LANES`, padded with zeros."""
     rows = np.asarray(weight).view(ffi.storage(weight.dtype))
     *stacked, outputs, inputs = rows.shape

@@ -37,7 +37,11 @@ class Blocking(NamedTuple):
 
 
 def blocking_for(bands: int, units: int, bits: int, tiles: int, height: int) -> Blocking:
-    bands = max(n for n in range(1, 5) if bands % n == 0 and (n == 1 or tiles * bands // n >= 4 * _MULTIPROCESSORS))
+    bands = max(
+        n
+        for n in range(1, min(4, 128 // height) + 1)
+        if bands % n == 0 and (n == 1 or tiles * bands // n >= 4 * _MULTIPROCESSORS)
+    )
     unit_bytes = UNIT * (bands * UNIT * bits // 8 + 2 * height)
     units = max(n for n in range(1, 9) if units % n == 0 and (n == 1 or n * unit_bytes <= 16 * 1024))
     return Blocking(bands, units, 3)

@@ -93,7 +93,7 @@ class Experts(struct.PyTreeNode):
 
     def _route(self, x: Array, mixture: Mixture) -> tuple[Int[Array, "token active"], Float[Array, "token active"]]:
         logits = self.router(x)
-        if mixture.sigmoid:
+        if self.choice_bias is not None:
             chosen = lax.top_k(jax.nn.sigmoid(logits) + self.choice_bias, mixture.active)[1]
             log_weights = jax.nn.log_sigmoid(jnp.take_along_axis(logits, chosen, axis=1))
         else:

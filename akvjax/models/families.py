@@ -178,9 +178,9 @@ def _windows(source: Json) -> tuple[int | None, ...]:
     sliding = family != "llama" and source.get("use_sliding_window")
     window = source.get("sliding_window", 4096) if sliding else None
     if kinds := source.get("layer_types"):
-        if len(kinds) < len(layers):
-            raise InputError(f"layer_types names {len(kinds)} of the {len(layers)} layers. Use the published config.")
-        return tuple(window if kinds[layer] == "sliding_attention" else None for layer in layers)
+        if len(kinds) != len(layers):
+            raise InputError(f"layer_types has {len(kinds)} entries for {len(layers)} layers. Give one for each.")
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
     if family == "gpt_oss":
         return tuple(None if layer % 2 else window for layer in layers)
     first = 0 if family == "qwen3_moe" else source.get("max_window_layers", 28)

@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    index: tuple[int | slice, ...] = ()
+    part: tuple[int | slice, ...] = ()
     transposed: bool = False
 
 

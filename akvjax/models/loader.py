@@ -80,7 +80,7 @@ def _array(recipe: Recipe, tensors: Tensors, each: Callable[..., Any]) -> np.nda
         view = view.T if piece.transposed else view
         np.copyto(flat[start : start + view.size].reshape(view.shape), view, casting="unsafe")
 
-    sizes = [math.prod(np.broadcast_to(False, piece.shape)[piece.index].shape) for piece in recipe.pieces]
+    sizes = [math.prod(np.broadcast_to(False, piece.shape)[piece.part].shape) for piece in recipe.pieces]
     list(each(copy, recipe.pieces, np.cumsum([0, *sizes])))
     return flat.reshape(recipe.shape)
 

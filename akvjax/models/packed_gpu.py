@@ -31,6 +31,8 @@ def pack(part: Any, device: Any) -> Any:
 
 @jax.jit
 def _in_words(stack: Stack) -> WordStack:
+    if jax.__version_info__ < (0, 11):
+        raise ValueError("it needs jax 0.11 or later, and so Python 3.12")
     if stack.dtype == "float32":
         raise ValueError("it multiplies in 16 bits, and the model's dtype is float32")
     form, scales = FORMATS[stack.weight.dtype.name], stack.scales

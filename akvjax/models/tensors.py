@@ -70,10 +70,10 @@ class Stored:
     def read(self, piece: Piece, dtype: np.dtype) -> np.ndarray:
         entry = self._entries[piece.name]
         # Mapped afresh each time, so that its pages are let go with the view.
-        view = np.memmap(entry.path, _DTYPES[entry.dtype], "r", entry.offset, entry.shape)[piece.index]
+        view = np.memmap(entry.path, _DTYPES[entry.dtype], "r", entry.offset, entry.shape)[piece.part]
         if view.dtype != _FP8 or dtype == _FP8:
             return view
-        parts = zip(piece.shape, (*piece.index, slice(None), slice(None)), strict=False)
+        parts = zip(piece.shape, (*piece.part, slice(None), slice(None)), strict=False)
         blocks = np.ix_(*(np.arange(size)[part] // FP8_BLOCK for size, part in parts))
         return view.astype(np.float32) * self.read(_scales_of(piece), dtype)[blocks]
 
@@ -89,7 +89,7 @@ class Random:
         pass
 
     def read(self, piece: Piece, dtype: np.dtype) -> np.ndarray:
-        return _random(piece.name, piece.shape, dtype)[piece.index]
+        return _random(piece.name, piece.shape, dtype)[piece.part]
 
 
 @lru_cache(maxsize=4)  # gpt-oss's tensors are read in many pieces

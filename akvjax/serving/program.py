@@ -42,8 +42,8 @@ def forward(model: Decoder, attend: Callable[..., Any], mesh: Mesh) -> Any:
         hidden, pools = share(ids, plan.slots != 0, indices, Partial(attend, plan=plan), pools)
         return hidden.at[rows].get(mode="fill", fill_value=0), pools
 
-    specs = {"in_specs": (SPLIT, SPLIT, *[WHOLE] * 4), "out_specs": (WHOLE, SPLIT)}
-    return jax.jit(jax.shard_map(compute, mesh=mesh, check_vma=False, **specs), donate_argnums=1)
+    on_each = jax.shard_map(mesh=mesh, in_specs=(SPLIT, SPLIT, *[WHOLE] * 4), out_specs=(WHOLE, SPLIT), check_vma=False)
+    return jax.jit(on_each(compute), donate_argnums=1)
 
 
 def choose(model: Decoder, mesh: Mesh) -> Any:
@@ -57,5 +57,4 @@ def choose(model: Decoder, mesh: Mesh) -> Any:
         choices = sample(jax.tree.unflatten(tree, weights)(hidden[:count]), options, steer)
         return choices, jnp.pad(choices.ids[:, 0], (0, len(hidden) - count))
 
-    specs = {"in_specs": (SPLIT, *[WHOLE] * 3), "out_specs": WHOLE}
-    return jax.jit(jax.shard_map(compute, mesh=mesh, check_vma=False, **specs))
+    return jax.jit(jax.shard_map(compute, mesh=mesh, in_specs=(SPLIT, *[WHOLE] * 3), out_specs=WHOLE, check_vma=False))

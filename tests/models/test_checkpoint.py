@@ -51,6 +51,7 @@ def test_packed_experts_stay_packed(tmp_path, family, dtype):
         ({"quantization_config": checkpoints.FP8, "moe_intermediate_size": 96}, "blocks of 128"),
         ({"quantization_config": checkpoints.FP8}, "stored as BF16, which cannot be read as float8"),
         ({"model_type": "minimax_m2", "shared_intermediate_size": 64}, "shared_intermediate_size"),
+        ({"layer_types": ["full_attention"] * 3}, "3 entries for 2 layers"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"num_experts_per_tok": 9}, "there are 8 experts"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),

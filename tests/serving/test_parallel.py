@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It needs
 
 DENSE = {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 DENSE |= {"num_attention_heads": 8, "num_key_value_heads": 4}
+POOL_PAGES = 2**16
 QUICK = [("qwen3_moe", 2), ("gpt_oss", 4), ("minimax_m2", 8), ("dense", 8)]
 SPLITS = [
     pytest.param(family, size, "cpu", marks=[pytest.mark.slow] * ((family, size) not in QUICK))
@@ -70,14 +71,14 @@ def test_a_split_model_answers_as_a_whole_one_and_each_device_keeps_to_its_share
         assert kind == "all-gather" and np.prod(json.loads(logits[3:].split("{")[0])) == rows * config.own_vocab * size
 
 
-def abstract_step(config, mesh, attend, tokens, pack=lambda model: model):
+def abstract_step(config, mesh, attend, tokens, pool_dtype=np.float16, pack=lambda model: model):
     """The step's two functions lowered for a model that is never made, and the bytes of a device's weights."""
     share = jax.tree.map(lambda recipe: jax.ShapeDtypeStruct(recipe.shape, recipe.dtype), layout(config))
     share, split = jax.eval_shape(pack, share), jax.NamedSharding(mesh, parallel.SPLIT)
     model = jax.tree.map(
         lambda own: jax.ShapeDtypeStruct((mesh.size * own.shape[0], *own.shape[1:]), own.dtype, sharding=split), share
     )
-    pools = [program.pool_shape(config, mesh, 2**13, np.float16)] * config.layers
+    pools = [program.pool_shape(config, mesh, POOL_PAGES, pool_dtype)] * config.layers
     inputs = np.zeros((2, tokens), np.int32), PlanBuilder().build(tokens, min(tokens, 64), 65_536), np.zeros(32, "i4")
     choosing = (
         np.zeros((32, config.hidden_size), "f4"),

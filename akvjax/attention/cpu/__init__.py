@@ -46,8 +46,8 @@ def attend(
         )
     sinks = jnp.full(heads, kernel.HIDDEN) if sinks is None else sinks
     whole, remainder = rope.fixed_point()
-    query, sinks, remainder = (jnp.asarray(x, jnp.float32) for x in (query, sinks, remainder))
-    floats = query, rounded(key, pool.dtype), rounded(value, pool.dtype), sinks, remainder
+    floats = [jnp.asarray(x, jnp.float32) for x in (query, sinks, remainder)]
+    floats[1:1] = rounded(key, pool.dtype), rounded(value, pool.dtype)
     integers = (jnp.asarray(x, jnp.int32) for x in (whole, [window or NEVER], plan.slots, plan.positions))
     tables = (jnp.asarray(x, jnp.int32) for x in (plan.tiles, plan.slices))
     results = most_results(tokens, heads, pool.shape[1], len(plan.slices))
