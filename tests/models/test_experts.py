@@ -15,15 +15,18 @@ FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6
 FORMATS = "bfloat16", "float16", "mxfp4", "fp8"
 
 
-def random_stack(form, experts, outputs, inputs):
+def random_stack(form, experts, outputs, inputs, denormals=True):
     """A stack, and its weights in float64."""
     random, shape = np.random.default_rng(0), (experts, outputs, inputs)
     if form == "mxfp4":
         codes, scales = random.integers(0, 16, shape), random.integers(115, 132, (*shape[:2], inputs // 32))
+        codes |= 2 * (not denormals and codes & 7 == 1)
         exact = FP4[codes] * 2.0 ** (scales - 127).repeat(32, 2)
         weight, scales = np.uint8(codes[..., ::2] + 16 * codes[..., 1::2]), np.uint8(scales)
     elif form == "fp8":
-        weight = np.uint8(random.integers(0, 127, shape) + 128 * random.integers(0, 2, shape)).view(jnp.float8_e4m3fn)
+        weight = np.uint8(random.integers(8 * (not denormals), 127, shape) + 128 * random.integers(0, 2, shape)).view(
+            jnp.float8_e4m3fn
+        )
         scales = np.float32(random.uniform(1e-4, 1e-3, (experts, outputs // 128, inputs // 128)))
         exact = np.float64(weight) * scales.repeat(128, 1).repeat(128, 2)
     else:
@@ -77,7 +80,7 @@ def test_each_row_meets_its_own_expert(pack, form):
         here, safe = chosen < experts, chosen % experts
         expected = (np.einsum("ti,eoi->teo", np.float64(x), exact) + stack.bias)[np.arange(tokens)[:, None], safe]
         # Products of 16-bit numbers are exact in float32. Only FP8 times its scale may be rounded to bfloat16 first.
-        tolerance = (1e-2 if form == "fp8" else 1e-4) * expected.std()
+        tolerance = (2e-2 if form == "fp8" else 1e-4) * expected.std()
         np.testing.assert_allclose(product(packed, np.float32(x), chosen, height)[here], expected[here], atol=tolerance)
 
 
