@@ -5,7 +5,6 @@
 
 import argparse
 import json
-import os
 import time
 
 import jax
@@ -13,7 +12,7 @@ import numpy as np
 import presets
 
 import akvjax as akv
-from akvjax.models.capacity import JAX_FRACTION, MOST_OF_A_CARD
+from akvjax.models.capacity import take_most_of_each_card
 
 CONTEXT, STEPS, PROMPT = 1024, 100, 8192
 
@@ -59,7 +58,7 @@ def main() -> akv.Engine:
     parser.add_argument("--layers", type=int)
     parser.add_argument("--attention-backend", default="auto")
     options = parser.parse_args()
-    os.environ.setdefault(JAX_FRACTION, str(MOST_OF_A_CARD))  # as `akvjax serve` does
+    take_most_of_each_card()  # as `akvjax serve` does
 
     def report(**figures: object) -> None:
         print(json.dumps({"model": options.model, **figures}), flush=True)

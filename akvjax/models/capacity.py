@@ -14,8 +14,8 @@ from akvjax.models.config import Config
 from akvjax.models.layout import layout
 from akvjax.models.loader import bytes_of
 
-JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-"""The share of a GPU that JAX takes when it starts, 0.75 by default."""
+JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+"""Either sets the share of a GPU that JAX takes when it starts, 0.75 by default. With both, it finds no GPU."""
 MOST_OF_A_CARD = 0.92
 """A share that still leaves room for CUDA's and NCCL's own buffers."""
 
@@ -31,6 +31,12 @@ class Memory(NamedTuple):
     def without(self, size: int) -> "Memory":
         """As it would be if so many bytes were freed."""
         return self._replace(free=self.free + size)
+
+
+def take_most_of_each_card() -> None:
+    """Unless the user has chosen a share, or JAX has started."""
+    if os.environ.keys().isdisjoint(JAX_FRACTION):
+        os.environ[JAX_FRACTION[0]] = str(MOST_OF_A_CARD)
 
 
 def memory(devices: int) -> Memory:
@@ -58,9 +64,10 @@ def require_room(config: Config, memory: Memory, need: Callable[[Config], int] =
             remedies.append(
                 f"serve it with --tp-size {enough.tp_size}, which needs {need(enough) / 1e9:.1f} GB on each"
             )
-        if JAX_FRACTION not in os.environ and needed <= memory.free + memory.total * (MOST_OF_A_CARD / 0.75 - 1):
-            remedies.append(f"set {JAX_FRACTION}={MOST_OF_A_CARD} before JAX starts")
-    if config.dtype == "float32":
+        unreserved = memory.total * (MOST_OF_A_CARD / 0.75 - 1)
+        if os.environ.keys().isdisjoint(JAX_FRACTION) and needed <= memory.free + unreserved:
+            remedies.append(f"set {JAX_FRACTION[0]}={MOST_OF_A_CARD} before JAX starts")
+    if need(replace(config, dtype="bfloat16")) <= memory.free:
         remedies.append("choose the dtype bfloat16")
     where = f" on each of {size} devices" * (size > 1)
     raise InputError(

@@ -14,6 +14,7 @@ from akvjax.models.loader import Pack, made
 from akvjax.models.mlp import Linear
 from akvjax.models.tensors import Random
 
+_PREFILL = 384
 _call = jax.jit(lambda part, *inputs: part(*inputs))
 
 
@@ -24,12 +25,16 @@ def check_product(config: Config, pack: Pack) -> None:
 
 
 def check_experts(config: Config, pack: Pack) -> None:
+    """Four experts of the model's own size, in a decode and in a prefill."""
     if config.mixture is None:
         return
-    mixture = replace(config.mixture, experts=4, active=2, intermediate_size=128, dense_layers=())
-    small = layout(replace(config, mixture=mixture, hidden_size=256, windows=(None,), tp_size=1)).layers[0].mlp
-    experts: Experts = made(small, Random())
+    mixture = replace(config.mixture, experts=4, active=2, dense_layers=())
+    experts: Experts = made(
+        layout(replace(config, mixture=mixture, windows=(None,), tp_size=1)).layers[0].mlp, Random()
+    )
     packed = experts.replace(gate_up=pack(experts.gate_up, None), down=pack(experts.down, None))
-    inputs = np.random.default_rng(0).standard_normal((24, 256), np.float32), np.arange(24) < 21
-    # Either side may round its operands to bfloat16; a fault is off by about 1.
-    require_close(_call(packed, *inputs), _call(experts, *inputs), 0.1, "product with experts")
+    x, real = np.random.default_rng(0).standard_normal((_PREFILL, config.hidden_size), "f4"), np.arange(_PREFILL) != 5
+    expected = _call(experts, x, real)
+    for tokens in 1, _PREFILL:
+        # Either side may round its operands to bfloat16; a fault is off by about 1.
+        require_close(_call(packed, x[:tokens], real[:tokens]), expected[:tokens], 0.1, "product with experts")

@@ -2,6 +2,7 @@
 expert, and the groups are cut into *tiles*. A product reads the weights of its tiles' experts, and no others.
 """
 
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -51,18 +52,24 @@ class Stack(struct.PyTreeNode):
     def product(self, x: Float[Array, "_ input"], tiles: Int[Array, "tile 3"], height: int) -> Float[Array, "_ output"]:
         """In plain JAX: what every kernel must equal, and the path that gradients take."""
 
-        @jax.checkpoint
-        def multiply(expert: Array, rows: Array) -> Array:
-            parts = [self.weight[expert]] if self.scales is None else planes(self.weight[expert], self.scales[expert])
-            rows = rows[0] if height == 1 else rows  # XLA multiplies by a vector without first copying the weights
-            products = [times(rows[..., at :: len(parts)], part.astype(self.dtype)) for at, part in enumerate(parts)]
-            return jnp.atleast_2d(sum(products))
+        # A tall tile is computed in the fewest quarters that hold its rows.
+        step = height // 4 if height >= 32 else height
 
+        def multiply(rows: int, expert: Array, first: Array) -> Array:
+            if not rows:
+                return jnp.zeros((height, self.weight.shape[1]), jnp.float32)
+            parts = [self.weight[expert]] if self.scales is None else planes(self.weight[expert], self.scales[expert])
+            # XLA multiplies by a vector without first copying the weights.
+            own = x[first] if rows == 1 else lax.dynamic_slice_in_dim(x, first, rows)
+            products = [times(own[..., at :: len(parts)], part.astype(self.dtype)) for at, part in enumerate(parts)]
+            return jnp.pad(jnp.atleast_2d(sum(products)), [(0, height - rows), (0, 0)])
+
+        @jax.checkpoint
         def do_tile(out: Array, tile: Int[Array, "3"]) -> tuple[Array, None]:
             expert, first, count = tile
+            sizes = [partial(multiply, rows) for rows in range(0, height + 1, step)]
             rows = jnp.where(jnp.arange(height) < count, first + jnp.arange(height), len(x))
-            product = lax.cond(count > 0, multiply, lambda *_: jnp.zeros_like(out[:height]), expert, x[rows])
-            return out.at[rows].set(product, mode="drop"), None
+            return out.at[rows].set(lax.switch(-(-count // step), sizes, expert, first), mode="drop"), None
 
         return lax.scan(do_tile, jnp.zeros((len(x), self.weight.shape[1]), jnp.float32), tiles)[0]
 

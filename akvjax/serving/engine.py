@@ -49,7 +49,7 @@ class Engine:
         dtype: DTypeLike = "auto",
         load_format: str = "auto",
         tp_size: int = 1,
-        kv_cache_dtype: str = "auto",
+        kv_cache_dtype: DTypeLike = "auto",
         attention_backend: str = "auto",
         max_total_tokens: int | None = None,
         mem_fraction_static: float | None = None,
@@ -74,6 +74,7 @@ class Engine:
         pack, memory = startup.choose_products(attention_backend, self.backend, config), capacity.memory(tp_size)
         step = chunked_prefill_size, max_running_requests
         if isinstance(model, Decoder):
+            sizing.require_room_to_pack(model, pack, memory)
             model = loader.place([model], mesh, pack)
             memory = capacity.memory(tp_size).without(loader.bytes_of(model))
         elif self.backend == "reference" and dtype == "auto":

@@ -1,7 +1,6 @@
 """`serve`: the engine behind an OpenAI-compatible HTTP server."""
 
 import gc
-import os
 import socket
 import sys
 import threading
@@ -16,7 +15,7 @@ from akvjax.agent.policy import CachePolicy
 from akvjax.chat.messages import Json
 from akvjax.chat.template import ChatTemplate
 from akvjax.errors import InputError
-from akvjax.models.capacity import JAX_FRACTION, MOST_OF_A_CARD
+from akvjax.models.capacity import take_most_of_each_card
 from akvjax.models.checkpoint import Source, load_config
 from akvjax.serving.app import make_app
 from akvjax.serving.engine import Engine
@@ -38,7 +37,7 @@ def serve(
     `cache_policy` is for requests that name no cache field.
     """
     # A server has its cards to itself, and JAX's usual three quarters of 80 GB would not hold gpt-oss-120b.
-    os.environ.setdefault(JAX_FRACTION, str(MOST_OF_A_CARD))
+    take_most_of_each_card()
     app, policy = make_app(), read_policy(cache_policy)
     with suppress(KeyboardInterrupt), listening(app, host, port) as url:
         # The quick checks come first, so that a mistake does not wait for the weights.

@@ -2,25 +2,30 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import DTypeLike
 
 from akvjax.attention.plan import PAGE
 from akvjax.errors import InputError
 from akvjax.models.capacity import Memory, require_room, weight_bytes
 from akvjax.models.config import DTYPES, Config
+from akvjax.models.decoder import Decoder
+from akvjax.models.experts import Experts
+from akvjax.models.loader import Pack, as_it_is, bytes_of
 
 POOL_DTYPES = {"fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"} | {name: name for name in DTYPES}
-_POOL_ALIASES = {"fp8": "fp8_e4m3", "bf16": "bfloat16"}  # vLLM's and SGLang's
+_POOL_ALIASES = {"fp8": "float8_e4m3fn", "bf16": "bfloat16"}  # vLLM's and SGLang's
 # By default a pool takes this share of what is left. In main memory it also has at most this many slots.
 _DEVICE_SHARE, _HOST_SHARE, _HOST_TOKENS = 0.9, 0.5, 65_536
 
 
-def pool_dtype(config: Config, name: str) -> np.dtype:
+def pool_dtype(config: Config, dtype: DTypeLike) -> np.dtype:
     """By default float16 for any 16-bit model: entries need bfloat16's range less than they need three more bits."""
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name == "auto":
-        name = "float32" if config.dtype == "float32" else "float16"
-    if not isinstance(name, str) or (name := _POOL_ALIASES.get(name, name)) not in POOL_DTYPES:
+        return jnp.dtype("float32" if config.dtype == "float32" else "float16")
+    if (name := (POOL_DTYPES | _POOL_ALIASES).get(name, name)) not in POOL_DTYPES.values():
         raise InputError(f"There is no KV cache dtype {name!r}. Choose auto, {', '.join(POOL_DTYPES)}.")
-    return jnp.dtype(POOL_DTYPES[name])
+    return jnp.dtype(name)
 
 
 def slot_bytes(config: Config, dtype: np.dtype) -> int:
@@ -35,6 +40,16 @@ def step_bytes(config: Config, tokens: int, requests: int) -> int:
     if mixture := config.mixture:
         floats += mixture.active * (2 * config.hidden_size + 3 * mixture.intermediate_size)
     return 2**28 + 4 * (tokens * floats + 12 * requests * config.vocab_size)
+
+
+def require_room_to_pack(model: Decoder, pack: Pack, memory: Memory) -> None:
+    """A kernel's layout is a second copy: on a CPU of all of a loaded model, and on a GPU of its experts."""
+    experts = [layer.mlp for layer in model.layers if isinstance(layer.mlp, Experts)]
+    if pack is not as_it_is and (size := bytes_of(model if memory.shared else experts)) > memory.free:
+        raise InputError(
+            f"The kernels need a copy of {size / 1e9:.1f} GB of this loaded model, but {memory.free / 1e9:.1f} GB is "
+            "free. Delete the model, and give the engine its source."
+        )
 
 
 def count_pages(

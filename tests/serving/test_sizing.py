@@ -1,9 +1,12 @@
 """What fits on cards of 80 GB, worked out from configs alone."""
 
+import os
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxlib import xla_client
 
 import akvjax as akv
 from akvjax.attention.plan import PAGE
@@ -46,7 +49,7 @@ def test_the_pool_takes_most_of_what_the_weights_leave():
     ],
 )
 def test_a_model_too_large_is_refused_with_the_split_that_would_do(name, tp_size, message, monkeypatch):
-    monkeypatch.delenv(capacity.JAX_FRACTION, raising=False)
+    monkeypatch.setattr(os, "environ", {})
     with pytest.raises(akv.InputError, match=message):
         slots(name, tp_size, card(0.75))
 
@@ -55,11 +58,31 @@ def test_a_model_too_large_is_refused_with_the_split_that_would_do(name, tp_size
 def test_the_refusal_comes_before_any_weight_is_fetched(start, tmp_path, monkeypatch):
     for module in checkpoint, engine:
         monkeypatch.setattr(module, "open_tensors", None)
-    with pytest.raises(akv.InputError, match=r"needs \d+\.\d GB.*(bfloat16|more memory)"):
+    with pytest.raises(akv.InputError, match=r"needs \d+\.\d GB.*more memory"):
         start(tiny.write_config(tmp_path, vocab_size=2**31))
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("fp8_e4m3", 0.1), ("fp8_e5m2", 0.2)])
+def test_a_narrower_dtype_is_suggested_only_if_it_would_fit():
+    config, memory = checkpoint.load_config(presets.folder("qwen3-8b"), "float32"), Memory(64 * 10**9, 0, shared=True)
+    for free, remedy in (20e9, "choose the dtype bfloat16"), (10e9, "use a machine with more memory"):
+        with pytest.raises(akv.InputError, match=f"needs 32.8 GB.*To run it, {remedy}"):
+            capacity.require_room(config, memory.without(free))
+
+
+def test_a_loaded_model_with_no_room_for_its_copy_is_refused(model, monkeypatch):
+    monkeypatch.setattr(capacity, "memory", lambda devices: Memory(10**9, 1000, shared=True))
+    with pytest.raises(akv.InputError, match="give the engine its source"):
+        akv.Engine(model)
+
+
+@pytest.mark.parametrize("chosen", [{}, *({name: "0.5"} for name in capacity.JAX_FRACTION)])
+def test_a_server_takes_most_of_a_card_unless_a_share_is_chosen(chosen, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(chosen))
+    capacity.take_most_of_each_card()
+    assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == (0.5 if chosen else 0.92)
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("fp8_e4m3", 0.1), (jnp.float8_e5m2, 0.2)])
 def test_an_eight_bit_pool_is_close_and_serves_warm_as_cold(model, name, tolerance):
     options = {"max_total_tokens": 256, "max_running_requests": 1, "chunked_prefill_size": 8}
     served, greedy = akv.Engine(model, kv_cache_dtype=name, **options), akv.Sampling(max_tokens=3, temperature=0)
