@@ -49,7 +49,8 @@ def write(pool: Pool, key: Float[Array, "token kv_head dim"], value: Array, slot
     """Store each token's key and value at its slot."""
     rows = rounded(jnp.stack([key, value]).swapaxes(1, 2), pool.dtype)
     # Every leading axis is indexed, so that XLA scatters whole rows in place and does not transpose the pool.
-    return jnp.asarray(pool).at[jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)].set(rows)
+    # Only padding shares a slot, and nothing reads that one, so the stores need not be atomic.
+    return jnp.asarray(pool).at[jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)].set(rows, unique_indices=True)
 
 
 def attend(

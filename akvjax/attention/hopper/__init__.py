@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from akvjax.attention import reference
 from akvjax.attention.hopper import kernel
@@ -44,14 +44,8 @@ def attend(
         raise ValueError(f"the Hopper kernel takes a rotary width that is a multiple of 16, not {rope.width}")
     if blocks is None:
         blocks = getattr(jax.devices()[0], "core_count", _H100_MULTIPROCESSORS)
-    pool = _write(pool, key, value, jnp.asarray(plan.slots))
+    pool = reference.write(pool, key, value, jnp.asarray(plan.slots))
     return _read(query, pool, plan, sinks, rope, window, blocks), pool
-
-
-def _write(pool: reference.Pool, key: Array, value: Array, slots: Int[Array, "token"]) -> reference.Pool:
-    """`reference.write` with plain stores in place of atomic ones. Only padding shares a slot, and nothing reads it."""
-    rows = reference.rounded(jnp.stack([key, value]).swapaxes(1, 2), pool.dtype)
-    return jnp.asarray(pool).at[jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)].set(rows, unique_indices=True)
 
 
 # Jitted so that the kernel is traced and lowered once for all of a model's layers.
