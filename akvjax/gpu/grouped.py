@@ -44,7 +44,7 @@ def blocking_for(bands: int, units: int, bits: int, tiles: int, height: int) -> 
     )
     unit_bytes = UNIT * (bands * UNIT * bits // 8 + 2 * height)
     units = max(n for n in range(1, 9) if units % n == 0 and (n == 1 or n * unit_bytes <= 16 * 1024))
-    return Blocking(bands, units, 3)
+    return Blocking(bands, units, stages=3 if height < 64 else 2)
 
 
 def lay_out_scales(scales: UInt8[Array, "expert output block"]) -> UInt8[Array, "_ 64"]:
