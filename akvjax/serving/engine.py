@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, overload
 
-import jax
 import numpy as np
 from jaxtyping import DTypeLike
 
@@ -23,7 +22,7 @@ from akvjax.models.checkpoint import Source, for_xla, load_config, open_tensors
 from akvjax.models.decoder import Decoder
 from akvjax.serving import sizing, startup
 from akvjax.serving.request import Completion, Sampling, Token, Usage
-from akvjax.serving.runner import Runner
+from akvjax.serving.runner import Runner, on_accelerator
 from akvjax.serving.scheduler import Limits, Scheduler, Step
 from akvjax.serving.sequence import OnToken, Request, Sequence
 from akvjax.serving.steering import Constraint
@@ -90,7 +89,7 @@ class Engine:
         self._scheduler = Scheduler(self._pages, self._limits)
         self._under_way: deque[tuple[Step, Callable[[], Any]]] = deque()
         # An accelerator runs one step while the host plans the next. On a CPU, both would want the same cores.
-        self._steps_ahead = int(jax.default_backend() != "cpu")
+        self._steps_ahead = int(on_accelerator())
         self._inbox: deque[Request] = deque()
         self._stepping, self._wake = threading.Lock(), threading.Event()
         self._stepper: int | None = None

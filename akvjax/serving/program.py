@@ -14,7 +14,7 @@ from akvjax.attention.reference import Pool
 from akvjax.models.config import Config
 from akvjax.models.decoder import Decoder
 from akvjax.models.parallel import SPLIT
-from akvjax.serving.sampler import Choices, Options, Steer, sample
+from akvjax.serving.sampler import Choices, Effort, Options, Steer, sample
 
 WHOLE = PartitionSpec()
 """What every device has all of. The plan is such: it speaks of slots, and each device has its own heads of each."""
@@ -46,7 +46,7 @@ def forward(model: Decoder, attend: Callable[..., Any], mesh: Mesh) -> Any:
     return jax.jit(on_each(compute), donate_argnums=1)
 
 
-def choose(model: Decoder, mesh: Mesh) -> Any:
+def choose(model: Decoder, mesh: Mesh, effort: Effort | None) -> Any:
     """Samples a token for each row of that output, and gives the next `latest`. It takes `model.logits`'s leaves."""
     tree = jax.tree.structure(model.logits)
 
@@ -54,7 +54,7 @@ def choose(model: Decoder, mesh: Mesh) -> Any:
         weights: list[Array], hidden: Float[Array, "row hidden"], options: Options, steer: Steer
     ) -> tuple[Choices, Int[Array, "row"]]:
         count = len(options.draws)
-        choices = sample(jax.tree.unflatten(tree, weights)(hidden[:count]), options, steer)
+        choices = sample(jax.tree.unflatten(tree, weights)(hidden[:count]), options, steer, effort)
         return choices, jnp.pad(choices.ids[:, 0], (0, len(hidden) - count))
 
     return jax.jit(jax.shard_map(compute, mesh=mesh, in_specs=(SPLIT, *[WHOLE] * 3), out_specs=WHOLE, check_vma=False))

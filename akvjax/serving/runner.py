@@ -18,18 +18,19 @@ from akvjax.attention.plan import PAGE, Plan, padded
 from akvjax.attention.reference import Pool
 from akvjax.models.decoder import Decoder
 from akvjax.serving import program
-from akvjax.serving.sampler import Choices, Options, Steer
+from akvjax.serving.sampler import Choices, Effort, Options, Steer
 from akvjax.serving.scheduler import Limits, Step
 
 # With the CPU kernels, XLA keeps to the calling thread: its own threads would take cores from theirs.
 _ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
-# The sampler's branches are taken within a CUDA graph. Otherwise the host would wait for the whole step to take them.
-_IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
-_ONE_GRAPH = {"xla_gpu_enable_command_buffer": _IN_GRAPHS, "xla_gpu_graph_min_graph_size": 1}
 # The sizes to compile for. A size of step takes a second or more, so where padding is cheap they are far apart.
 _TOKENS = 1, 8, 32, 128, 256, 512, 1024, 2048, 4096, 8192
 _ROWS = 1, 2, 4, 8, 16, 32, 64, 128, 256
 _SLICES = 2**12, 2**15
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
 
 
 class _BySize:
@@ -58,10 +59,12 @@ class Runner:
         self._pool_shape = program.pool_shape(config, mesh, pages, dtype)
         self._weights, self._head = jax.tree.leaves(model), jax.tree.leaves(model.logits)
         self._latest = self._no_tokens()
-        forward, choose = program.forward(model, backend(backend_name), mesh), program.choose(model, mesh)
+        forward = program.forward(model, backend(backend_name), mesh)
+        # A branch on an accelerator makes the host wait for the whole step, so there each effort has its own program.
+        efforts = list(Effort) if on_accelerator() else [None]
         # A plan has room for megabytes of slices, so only those in use are sent, and the device pads them.
         pad = jax.jit(lambda table: jnp.pad(table, [(0, slices - len(table)), (0, 0)]), in_shardings=self._whole)
-        options = _ONE_THREAD if backend_name == "cpu" else _ONE_GRAPH if jax.default_backend() == "gpu" else None
+        options = _ONE_THREAD if backend_name == "cpu" else None
         with ThreadPoolExecutor(os.cpu_count()) as threads:
 
             def start(function: Any, *arguments: Any) -> Future[Any]:
@@ -71,17 +74,18 @@ class Runner:
                 pools = [self._pool_shape] * config.layers
                 return start(forward, self._weights, pools, self._latest, *self._inputs(Step(), size, slices))
 
-            def start_choose(size: int) -> Future[Any]:
+            def start_choose(effort: Effort | None, size: int) -> Future[Any]:
                 hidden = np.zeros((limits.requests, config.hidden_size), np.float32)
+                choose = program.choose(model, mesh, effort)
                 return start(choose, self._head, hidden, Options.of([], size), Steer.none(size, config.vocab_size))
 
             self._forwards = _BySize(_TOKENS, limits.tokens, start_forward)
-            self._choosers = _BySize(_ROWS, limits.requests, start_choose)
+            self._choosers = {e: _BySize(_ROWS, limits.requests, partial(start_choose, e)) for e in efforts}
             self._pads = _BySize(_SLICES, slices, lambda size: start(pad, np.zeros((size, 4), np.int32)))
         self._forwards.all()  # raises if one did not compile
         # On the device already, so that a step in which no request is steered uploads none.
         self._no_steer = jax.device_put(
-            {n: Steer.none(n, config.vocab_size) for n in self._choosers.all()}, self._whole
+            {n: Steer.none(n, config.vocab_size) for n in self._choosers[efforts[0]].all()}, self._whole
         )
         # Last, since on a GPU the compiler needs memory to time its kernels.
         self._pools = [self._empty_pool() for _ in range(config.layers)]
@@ -95,8 +99,9 @@ class Runner:
         hidden, self._pools = forward(self._weights, self._pools, self._latest, tokens, plan, rows)
         if not step.sampled:
             return hidden.block_until_ready  # or the whole prefill would be queued, and could not be cancelled
-        size, choose = self._choosers.fitting(len(step.sampled))
         requests = [(s.request.sampling, s.request.seed, s.tokens_placed) for s, _ in step.sampled]
+        chooser = self._choosers.get(None) or self._choosers[Options.of(requests, len(requests)).effort]
+        size, choose = chooser.fitting(len(requests))
         choices: Choices
         choices, self._latest = choose(self._head, hidden, Options.of(requests, size), self._steer(step, size))
         return partial(jax.device_get, jax.copy_to_host_async(choices))

@@ -1,5 +1,7 @@
-"""Choosing tokens on the device. Every option is data, so no option compiles anything."""
+"""Choosing tokens on the device. Every option is data, so no request compiles anything."""
 
+from collections.abc import Callable
+from enum import IntEnum
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,6 +13,12 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from akvjax.serving.request import MAX_TOP_LOGPROBS, Sampling
 
 _COLDEST = 1e-6  # lower temperatures are greedy
+
+
+class Effort(IntEnum):
+    """The most that any row asks for. Each includes those before it."""
+
+    DRAW, LIMIT, RANK = range(3)
 
 
 class Options(NamedTuple):
@@ -31,6 +39,10 @@ class Options(NamedTuple):
             draws[row] = *divmod(seed, 2**32), count
         return cls(numbers, draws)
 
+    @property
+    def effort(self) -> Effort:
+        return Effort.RANK if self.numbers[:, -1].any() else Effort.LIMIT if _limited(self) else Effort.DRAW
+
 
 class Steer(NamedTuple):
     """What changes the choice of a token, but not the log-probabilities."""
@@ -50,7 +62,12 @@ class Choices(NamedTuple):
     logprobs: Float[Array, "row choice"]
 
 
-def sample(logits: Float[Array, "row vocab"], options: Options, steer: Steer) -> Choices:
+def sample(logits: Float[Array, "row vocab"], options: Options, steer: Steer, effort: Effort | None = None) -> Choices:
+    """Work that no row needs is skipped by branching, or if `effort` is given, as that says."""
+
+    def branch(least: Effort, needed: Array, do: Callable[[], Array], skip: Callable[[], Array]) -> Array:
+        return lax.cond(needed, do, skip) if effort is None else do() if effort >= least else skip()
+
     temperature, *_, repetition, top_logprobs = options.numbers.T
 
     def steered() -> Float[Array, "row vocab"]:
@@ -59,9 +76,13 @@ def sample(logits: Float[Array, "row vocab"], options: Options, steer: Steer) ->
 
     peak = logits.max(-1, keepdims=True)
     log_total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
-    scores = lax.cond((temperature >= _COLDEST).any(), lambda: _perturbed(steered(), options), steered)
+    scores = branch(
+        Effort.DRAW, (temperature >= _COLDEST).any(), lambda: _perturbed(steered(), options, branch), steered
+    )
     shape = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
-    top = lax.cond(top_logprobs.any(), lambda: lax.top_k(logits, shape[1])[1], lambda: jnp.zeros(shape, jnp.int32))
+    top = branch(
+        Effort.RANK, top_logprobs.any(), lambda: lax.top_k(logits, shape[1])[1], lambda: jnp.zeros(shape, jnp.int32)
+    )
     ids = jnp.concatenate([_argmax(scores), top], axis=1)
     return Choices(ids, jnp.take_along_axis(logits, ids, axis=1) - peak - log_total)
 
@@ -73,14 +94,21 @@ def _argmax(scores: Float[Array, "row vocab"]) -> Int[Array, "row 1"]:
     return columns.min(-1, keepdims=True).astype(jnp.int32)
 
 
-def _perturbed(logits: Float[Array, "row vocab"], options: Options) -> Float[Array, "row vocab"]:
+def _limited(options: Options) -> Any:
+    """Whether any row draws from only its likeliest tokens."""
+    temperature, top_p, top_k, *_ = options.numbers.T
+    return ((temperature >= _COLDEST) & ((top_p < 1) | (top_k > 0))).any()
+
+
+def _perturbed(
+    logits: Float[Array, "row vocab"], options: Options, branch: Callable[..., Array]
+) -> Float[Array, "row vocab"]:
     """Scores whose argmax is a draw. Unlike a search of cumulative sums, rounding changes it only at a near tie."""
     temperature, top_p, top_k, min_p, *_ = options.numbers.T[..., None]
     drawn = temperature >= _COLDEST
     scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(drawn, temperature, 1)
     odds = jnp.exp(scaled)  # against the likeliest token
-    limited = (drawn & ((top_p < 1) | (top_k > 0))).any()
-    least = lax.cond(limited, _least_kept, lambda *_: jnp.zeros_like(top_p), odds, top_p, top_k)
+    least = branch(Effort.LIMIT, _limited(options), lambda: _least_kept(odds, top_p, top_k), lambda: 0 * top_p)
 
     def noise(draw: UInt32[Array, "3"]) -> Float[Array, "vocab"]:
         key = jax.random.fold_in(jax.random.wrap_key_data(draw[:2], impl="threefry2x32"), draw[2])

@@ -15,7 +15,7 @@ from akvjax.attention import hopper, reference
 from akvjax.models import packed_gpu, parallel
 from akvjax.models.checkpoint import load_config
 from akvjax.models.experts import Stack
-from akvjax.serving import runner, sizing
+from akvjax.serving import sizing
 from benchmarks import presets
 from tests.attention import test_hopper
 from tests.serving.test_parallel import POOL_PAGES, abstract_step, all_reduces, collectives
@@ -53,7 +53,7 @@ def test_the_step_compiles_with_nothing_copied_gathered_or_spilt(name, devices, 
     attend, pool = reference.attend if A800 else partial(hopper.attend, blocks=132), sizing.pool_dtype(config, pool)
     with jax.default_device(mesh.devices[0]):
         *lowered, _ = abstract_step(config, mesh, attend, tokens, pool, packed)
-        forward, choose = (function.compile(runner._ONE_GRAPH) for function in lowered)
+        forward, choose = (function.compile() for function in lowered)
 
     memory, scratch = forward.memory_analysis(), choose.memory_analysis().temp_size_in_bytes
     print(f"scratch: {memory.temp_size_in_bytes:,} + {scratch:,} of {sizing.step_bytes(config, tokens, 32):,} bytes")
@@ -61,6 +61,7 @@ def test_the_step_compiles_with_nothing_copied_gathered_or_spilt(name, devices, 
     assert memory.temp_size_in_bytes < 2**24 + tokens * 2**19
     assert memory.temp_size_in_bytes + scratch < sizing.step_bytes(config, tokens, 32)
     assert [kind for _, kind in collectives(forward)] == ["all-reduce"] * all_reduces(config) * (devices > 1)
+    assert " conditional(" not in choose.as_text()
     reports = [path.read_text() for path in tmp_path.glob("grouped_product*.ptxas")]
     assert len(reports) >= 2 * bool(config.mixture)
     for report in reports:

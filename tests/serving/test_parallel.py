@@ -66,7 +66,7 @@ def test_a_split_model_answers_as_a_whole_one_and_each_device_keeps_to_its_share
     assert runner._pools[0].addressable_shards[0].data.shape == (2, kv_heads, 512 + 16, 64)
     for forward in runner._forwards.all().values():
         assert [kind for _, kind in collectives(forward)] == ["all-reduce"] * all_reduces(config)
-    for rows, choose in runner._choosers.all().items():
+    for rows, choose in runner._choosers[None].all().items():
         ((logits, kind),) = collectives(choose)
         assert kind == "all-gather" and np.prod(json.loads(logits[3:].split("{")[0])) == rows * config.own_vocab * size
 
@@ -87,7 +87,7 @@ def abstract_step(config, mesh, attend, tokens, pool_dtype=np.float16, pack=lamb
     )
     return (
         program.forward(model, attend, mesh).lower(jax.tree.leaves(model), pools, np.zeros(32, "i4"), *inputs),
-        program.choose(model, mesh).lower(jax.tree.leaves(model.logits), *choosing),
+        program.choose(model, mesh, sampler.Effort.RANK).lower(jax.tree.leaves(model.logits), *choosing),
         sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(share)),
     )
 

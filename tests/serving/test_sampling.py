@@ -1,9 +1,12 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 
 import akvjax as akv
 from akvjax import History, Sampling
+from akvjax.serving import runner
 from akvjax.serving.sampler import Options, Steer, sample
 
 CHANCES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
@@ -67,3 +70,20 @@ def test_the_end_of_sequence_token_stops_unless_ignored(engine):
 def test_bad_options_are_named(options):
     with pytest.raises(akv.InputError, match=next(iter(options))):
         Sampling(**options)
+
+
+def test_an_accelerators_programs_choose_as_the_branching_one_does(model, engine, monkeypatch):
+    monkeypatch.setattr(runner, "on_accelerator", lambda: True)
+    unbranched = akv.Engine(model, max_total_tokens=256, max_running_requests=2, chunked_prefill_size=8)
+    history, kinds = (
+        akv.History().append([5, 6, 7]),
+        [{"temperature": 0}, {}, {"top_p": 0.3}, {"top_k": 2}, {"top_logprobs": 3}],
+    )
+    for pair in itertools.combinations_with_replacement(kinds, 2):
+        found, expected = (
+            each.wait([each.submit(history, akv.Sampling(max_tokens=5, seed=1, **kind)) for kind in pair])
+            for each in (unbranched, engine)
+        )
+        for one, other in zip(found, expected, strict=True):
+            assert one.token_ids == other.token_ids
+            assert [id for id, _ in one.tokens[0].top] == [id for id, _ in other.tokens[0].top]
