@@ -92,6 +92,8 @@ def read(
 
     def attend_tile(results: tuple[Array, Array], tile: Int[Array, "4"]) -> tuple[tuple[Array, Array], None]:
         first_query, queries, first_slice, stop_slice = tile
+        if window is not None:  # each slice has a position of its own, so any earlier ones are behind the window
+            first_slice = jnp.maximum(first_slice, stop_slice - window - queries)
         rows = jnp.where(jnp.arange(height) < queries, first_query + jnp.arange(height), tokens)
         blocks = -((first_slice - stop_slice) // _BLOCK)
 

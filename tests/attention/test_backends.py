@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from akvjax.attention.backends import BACKENDS, backend, check_attention, operand_error
-from akvjax.attention.plan import PAGE
+from akvjax.attention.plan import PAGE, PlanBuilder
 from akvjax.rope import Rope
 from tests.attention.cases import edited, make_case, mixed_batch, plain
 from tests.attention.test_hopper import hopper_attend
@@ -69,6 +69,16 @@ def test_windows_at_their_edge(name, attend):
     edges = [(plain(length), count) for length in (23, 24, 25) for count in (1, length)]
     batch = [*edges, (brought_back, 12), (edited(6, 200), 70), (plain(700), 1)]
     assert_right(name, attend, make_case(batch, window=24))
+
+
+@pytest.mark.parametrize("name", SLOW_ON_HOPPER)
+def test_a_window_over_slices_of_one_key(name, attend):
+    case, builder = make_case([(plain(90), 20)], window=24), PlanBuilder()
+    pages = case.plan.slices[: case.plan.tiles[0, 3]].tolist()
+    keys = [[slot + at, 1, position + at, 0] for slot, length, position, _ in pages for at in range(length)]
+    builder.add(case.plan.slots[:20].tolist(), np.array(keys, np.int32))
+    case.plan = builder.build(23, 2, 96)
+    assert_right(name, attend, case)
 
 
 def test_a_float32_pool(name, attend):
