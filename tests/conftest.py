@@ -1,16 +1,25 @@
 import os
+import random
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 import akvjax as akv
+from akvjax.serving import sequence
 from tests import tiny
 
 # The interpreted Hopper kernel and its three warpgroups can each block one of XLA's CPU threads, so fewer than four
 # can deadlock. XLA reads this when its back end starts, which is after the tests are collected.
 os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
 jax.config.update("jax_num_cpu_devices", 8)  # for tensor parallelism
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(monkeypatch):
+    """Requests with no seed still differ, but alike in every run. Otherwise one now and then draws a stop token."""
+    monkeypatch.setattr(sequence, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
 
 
 @pytest.fixture(scope="session")
