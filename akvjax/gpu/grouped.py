@@ -37,11 +37,9 @@ class Blocking(NamedTuple):
 
 
 def blocking_for(bands: int, units: int, bits: int, tiles: int, height: int) -> Blocking:
-    bands = max(
-        n
-        for n in range(1, min(4, 128 // height) + 1)
-        if bands % n == 0 and (n == 1 or tiles * bands // n >= 4 * _MULTIPROCESSORS)
-    )
+    # Narrow weights need more bands to outweigh the rows, as far as there are registers for the sums.
+    choices = range(1, min(16 // bits, 128 // height) + 1)
+    bands = max(n for n in choices if bands % n == 0 and (n == 1 or tiles * bands // n >= 4 * _MULTIPROCESSORS))
     unit_bytes = UNIT * (bands * UNIT * bits // 8 + 2 * height)
     units = max(n for n in range(1, 9) if units % n == 0 and (n == 1 or n * unit_bytes <= 16 * 1024))
     return Blocking(bands, units, stages=3 if height < 64 else 2)
