@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax
@@ -48,6 +49,7 @@ def memory(devices: int) -> Memory:
     return Memory(min(own["bytes_limit"] for own in stats), free, shared=False)
 
 
+@lru_cache(maxsize=16)  # a layout of many experts is slow to make, and sizing asks for it more than once
 def weight_bytes(config: Config) -> int:
     """On each device."""
     return bytes_of(layout(config))

@@ -31,10 +31,9 @@ _DTYPE_ALIASES = {"float": "float32", "half": "float16"}  # SGLang's
 def load(source: Source, dtype: DTypeLike = "auto", *, load_format: str = "auto") -> Decoder:
     """Load a model onto the default device.
 
-    `dtype` is that of the weights, but packed experts stay packed.
-    "auto" takes the checkpoint's on an accelerator, and float32 on a CPU, where XLA's
-    16-bit products are several times slower. `load_format="dummy"` needs a config.json alone and makes random
-    weights, the same ones each time.
+    `dtype` is that of the weights, but packed experts stay packed. "auto" takes the checkpoint's on an accelerator, and
+    float32 on a CPU, where XLA's 16-bit products are several times slower. `load_format="dummy"` needs a config.json
+    alone and makes random weights, the same ones each time.
     """
     config = load_config(source, dtype)
     config = for_xla(config) if dtype == "auto" else config

@@ -66,16 +66,15 @@ def count_pages(
 
     require_room(config, memory, need)
     most = (memory.free - weights - step_bytes(config, *step)) // slot
-    if tokens is not None and tokens > most:
+    if tokens is None:
+        default = min(int(most * _HOST_SHARE), _HOST_TOKENS) if memory.shared else int(most * _DEVICE_SHARE)
+        tokens = default if fraction is None else min(int(memory.total * fraction - weights) // slot, most)
+    if tokens > most:
         raise InputError(
             f"A pool of {tokens} tokens takes {tokens * slot / 1e9:.1f} GB, but beside the model "
             f"{most * slot / 1e9:.1f} GB is free. Lower max_total_tokens to {most} or less."
         )
-    if tokens is None and fraction is None:
-        tokens = min(int(most * _HOST_SHARE), _HOST_TOKENS) if memory.shared else int(most * _DEVICE_SHARE)
-    elif tokens is None and fraction is not None:
-        tokens = min(int(memory.total * fraction - weights) // slot, most)
-    if tokens is None or tokens < PAGE:
+    if tokens < PAGE:
         raise InputError(
             f"The weights take {weights / 1e9:.2f} GB of {memory.total / 1e9:.1f} GB, which leaves no room for a pool. "
             "Raise mem_fraction_static, or use a smaller model."
