@@ -29,6 +29,17 @@ PRESETS = {
     "minimax-m2.7": _shape("minimax_m2", 62, 3072, 1536, (48, 8, 128), 200_064)
     | {"num_local_experts": 256, "num_experts_per_tok": 8, "rotary_dim": 64, "quantization_config": FP8},
 }
+TINY = {
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "moe_intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": 4096,
+}
+"""Changes that shrink any preset to a toy that the kernels still take."""
 
 
 def folder(name: str, **changes: Any) -> Path:
