@@ -62,10 +62,13 @@ class Rope:
 
     def turn(self, distance: Int[ArrayLike, "..."]) -> Turn:
         """The rotation by `distance` positions, good to 4e-7 rad at any distance."""
-        whole, remainder = self.fixed_point()
-        steps = jnp.asarray(distance, jnp.int32)[..., None]
-        angle = ((steps * whole).astype(jnp.float32) + steps.astype(jnp.float32) * remainder) * (math.tau / 2**32)
-        return jnp.cos(angle), jnp.sin(angle)
+        angles = angle(jnp.asarray(distance, jnp.int32)[..., None], *self.fixed_point())
+        return jnp.cos(angles), jnp.sin(angles)
+
+
+def angle(distance: Int[Array, "..."], whole: Int[ArrayLike, "..."], remainder: Float[ArrayLike, "..."]) -> Array:
+    """`distance` times the frequencies of `Rope.fixed_point`, in radians, within about half a revolution of zero."""
+    return ((distance * whole).astype(jnp.float32) + distance.astype(jnp.float32) * remainder) * (math.tau / 2**32)
 
 
 def rotate(x: Float[Array, "... dim"], turn: Turn) -> Float[Array, "... dim"]:

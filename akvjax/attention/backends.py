@@ -20,7 +20,7 @@ from akvjax.rope import Rope
 
 logger = logging.getLogger(__name__)
 
-BACKENDS = ("reference", "cpu", "hopper")
+BACKENDS = ("reference", "cpu", "hopper", "ampere", "tpu")
 """Each is a module of this package with an `attend` function."""
 
 
@@ -46,16 +46,17 @@ def backend(name: str) -> Attend:
 
 
 def default_backend(device: Any) -> str:
-    if device.platform == "cpu":
-        return "cpu"
-    return "hopper" if getattr(device, "compute_capability", None) == "9.0" else "reference"
+    if device.platform in ("cpu", "tpu"):
+        return device.platform
+    capability = str(getattr(device, "compute_capability", None))
+    return "hopper" if capability == "9.0" else "ampere" if capability.startswith("8.") else "reference"
 
 
-def choose(name: str, check: Callable[[str], None]) -> str:
+def choose(name: str, check: Callable[[str], None], device: Any) -> str:
     """Resolve `name`, which may be "auto", to a back end that passes `check`."""
     if name not in ("auto", *BACKENDS):
         raise InputError(f"There is no attention back end {name!r}. Choose auto, {', '.join(BACKENDS)}.")
-    wanted = default_backend(jax.devices()[0]) if name == "auto" else name
+    wanted = default_backend(device) if name == "auto" else name
     try:
         if wanted != "reference":
             check(wanted)
@@ -83,11 +84,12 @@ def check_attention(
     for start, stop in timeline.segments(len(history)):
         builder.add(slots[start:stop].tolist(), slices_seen_by(timeline, stop - 1, slots))
     plan, random = builder.build(tokens=128, tiles=6, slices=32), np.random.default_rng(0)
-    inputs = [random.standard_normal((128, count, dim), np.float32) for count in (heads, kv_heads, kv_heads)]
-    pool = np.full((2, kv_heads, 8 * PAGE, dim), np.nan, dtype)
-    logits = jnp.linspace(-1, 4, heads, dtype=jnp.float32) if sinks else None
+    inputs: list[Any] = [random.standard_normal((128, n, dim), np.float32) for n in (heads, kv_heads, kv_heads)]
+    inputs += np.full((2, kv_heads, 8 * PAGE, dim), np.nan, dtype), plan
+    logits = np.linspace(-1, 4, heads, dtype=np.float32) if sinks else None
+    # Compiled ahead, so that they give values even if the caller is being traced.
     found, expected = (
-        jax.jit(partial(function, rope=rope, window=window, sinks=logits))(*inputs, pool, plan)[0]
+        jax.jit(partial(function, rope=rope, window=window, sinks=logits)).lower(*inputs).compile()(*inputs)[0]
         for function in (attend, reference.attend)
     )
     require_close(found, expected, max(1e-4, 10 * operand_error(dtype)), "attention")  # a fault is off by about 1

@@ -9,7 +9,7 @@ from akvjax.attention.plan import PAGE, TILE, Plan
 from akvjax.rope import Rope, rotate
 
 Pool = Float[Array, "2 kv_head slot dim"]
-"""One layer's keys and values."""
+"""One layer's keys and values. For the reference and for TPUs, its rows may be padded beyond a head's size."""
 
 HIDDEN = -1e30  # the score of an invisible key: finite, so that a query that sees nothing yields no NaN
 _BLOCK = 32  # slices gathered at once, so that memory does not grow with the context
@@ -48,6 +48,7 @@ def rounded(entries: Float[Array, "..."], dtype: DTypeLike) -> Float[Array, "...
 def write(pool: Pool, key: Float[Array, "token kv_head dim"], value: Array, slots: Int[Array, "token"]) -> Pool:
     """Store each token's key and value at its slot."""
     rows = rounded(jnp.stack([key, value]).swapaxes(1, 2), pool.dtype)
+    rows = jnp.pad(rows, [(0, 0)] * 3 + [(0, pool.shape[3] - key.shape[2])])
     # Every leading axis is indexed, so that XLA scatters whole rows in place and does not transpose the pool.
     # Only padding shares a slot, and nothing reads that one, so the stores need not be atomic.
     return jnp.asarray(pool).at[jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)].set(rows, unique_indices=True)
@@ -86,7 +87,7 @@ def read(
     weights: bool = False,
 ) -> tuple[Float[Array, "token head dim"], Float[Array, "token head slot"] | None]:
     """Attend to a pool that already holds every key. With `weights`, also give the attention that each slot gets."""
-    tokens, heads, _ = query.shape
+    tokens, heads, dim = query.shape
     query, pool, bias, positions, slices = jax.tree.map(jnp.asarray, (query, pool, bias, plan.positions, plan.slices))
     height, nowhere = min(TILE, tokens), pool.shape[2]
 
@@ -106,7 +107,7 @@ def read(
             slots = jnp.where(live, (slot + within).ravel(), nowhere)
             # Dead rows are read as zeros: the pool may hold NaN there, and 0 × NaN is NaN.
             everything = jnp.ix_(jnp.arange(2), jnp.arange(pool.shape[1]), slots)
-            keys, values = pool.at[everything].get(mode="fill", fill_value=0).astype(jnp.float32)
+            keys, values = pool.at[everything].get(mode="fill", fill_value=0)[..., :dim].astype(jnp.float32)
             keys = rotate(keys.reshape(len(keys), _BLOCK, PAGE, -1), rope.turn(shift)).reshape(keys.shape)
             scores = score(query[rows], keys, positions[rows, None] - (position + within).ravel(), live, window)
             if bias is not None:

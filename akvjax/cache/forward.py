@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from akvjax.attention import reference
 from akvjax.attention.plan import TILE, PlanBuilder, padded, slices_seen_by
 from akvjax.cache.history import History, require_within
 from akvjax.cache.kvcache import KVCache, as_integers, gathered, is_traced, moved_to
+from akvjax.cache.segments import attention_for
 from akvjax.cache.timeline import NEVER, Timeline
 from akvjax.errors import InputError, position_limit_error, require_type
 from akvjax.models.config import Config
@@ -53,11 +54,17 @@ def append(
 
 
 def replay(
-    model: Decoder, history: History, *, logits: Logits = "all", capacity: int | None = None
+    model: Decoder,
+    history: History,
+    *,
+    logits: Logits = "all",
+    capacity: int | None = None,
+    attention_backend: str = "auto",
 ) -> tuple[KVCache, Float[Array, "token vocab"]]:
     """What applying `history` step by step would give, from one segment-batch pass.
 
     The cache holds every token in the slot of its index. By default its capacity leaves at least 256 slots free.
+    `attention_backend` is as for `Engine`, but under `grad` and `vmap` it is always the reference.
     """
     require_type(history, History, "Give a History, such as History().append(ids)")
     config, count = model.config, len(history)
@@ -73,16 +80,15 @@ def replay(
         builder.add(slots[start:stop].tolist(), slices_seen_by(timeline, stop - 1, slots))
     reach = _bucket(max((stop - first for _, _, first, stop in builder.tiles), default=0), least=32)
     plan = builder.build(size, _bucket(len(builder.tiles), least=4), _bucket(builder.slice_count, least=256), reach)
-    pool = jnp.zeros((2, config.kv_heads, size, config.head_dim), jnp.float32)
-    attend = Partial(reference.attend, plan=jax.device_put(plan))
+    attend = Partial(attention_for(model, attention_backend, count), plan=jax.device_put(plan))
     real = np.arange(size) < count
-    hidden, pools = model(padded(history.tokens, size), real, slots - 1, attend, [pool] * config.layers)
+    hidden, entries = model(padded(history.tokens, size), real, slots - 1, attend, [None] * config.layers)
 
     survivors, positions = (values[:-1] for values in timeline.seen_by(count))
-    sources = np.where(np.arange(capacity) < count, np.arange(1, capacity + 1), size)
+    sources = np.where(np.arange(capacity) < count, np.arange(capacity), size)
     live, placed = np.zeros(capacity, bool), padded(np.arange(count), capacity)
     live[survivors], placed[survivors] = True, positions
-    cache = _from_pools(pools, sources, live, placed, count, history.next_position, config)
+    cache = _from_entries(entries, sources, live, placed, count, history.next_position, config)
     return cache, _logits(model, hidden, count, logits)
 
 
@@ -168,12 +174,12 @@ def _stored(cache: KVCache, entries: list[tuple[Array, Array]], ids: Array, posi
 
 
 @jax.jit(static_argnames="config")
-def _from_pools(
-    pools: list[reference.Pool], sources: Array, live: Array, positions: Array, length: int, end: int, config: Config
+def _from_entries(
+    entries: list[Any], sources: Array, live: Array, positions: Array, length: int, end: int, config: Config
 ) -> KVCache:
-    """A cache of the pool slots `sources`, with each key turned from its index to its position."""
-    keys, values = jnp.stack(pools, axis=1)
-    indices = jnp.arange(keys.shape[2], dtype=jnp.int32) - 1
+    """A cache of the tokens `sources`, with each key turned from its index to its position."""
+    keys, values = (jnp.stack(layers).swapaxes(1, 2) for layers in zip(*entries, strict=True))
+    indices = jnp.arange(keys.shape[2], dtype=jnp.int32)
     counts = jnp.int32(length), jnp.int32(end), jnp.bool_(False)
     whole = KVCache(keys, values.astype(config.dtype), indices, indices, indices >= 0, *counts, config)
     return moved_to(replace(gathered(whole, sources), live=live), positions)

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith, memref
 from jaxtyping import Array, Float, Int, UInt8
 
+from akvjax.gpu.chip import multiprocessors
 from akvjax.gpu.fragments import BY_THREAD, UNIT, WORDS, Format, as_operand, fragments
 
 Ref = Any
@@ -25,7 +26,6 @@ ALIGNMENT = 8
 """A swizzled copy starts at a multiple of this many rows."""
 HEIGHTS = 8, 16, 32, 64
 _HEADROOM = 32  # packed weights stay smaller by this power of two until the end, so that no scale overflows
-_MULTIPROCESSORS = 132
 
 
 class Blocking(NamedTuple):
@@ -39,7 +39,7 @@ class Blocking(NamedTuple):
 def blocking_for(bands: int, units: int, bits: int, tiles: int, height: int) -> Blocking:
     # Narrow weights need more bands to outweigh the rows, as far as there are registers for the sums.
     choices = range(1, min(16 // bits, 128 // height) + 1)
-    bands = max(n for n in choices if bands % n == 0 and (n == 1 or tiles * bands // n >= 4 * _MULTIPROCESSORS))
+    bands = max(n for n in choices if bands % n == 0 and (n == 1 or tiles * bands // n >= 4 * multiprocessors()))
     unit_bytes = UNIT * (bands * UNIT * bits // 8 + 2 * height)
     units = max(n for n in range(1, 9) if units % n == 0 and (n == 1 or n * unit_bytes <= 16 * 1024))
     return Blocking(bands, units, stages=3 if height < 64 else 2)
@@ -61,7 +61,10 @@ def product(
     height: int,
     blocking: Blocking | None = None,
 ) -> Float[Array, "_ output"]:
-    """Each tile's rows times its expert's weights, in float32. Other rows are not written."""
+    """Each tile's rows times its expert's weights, in float32. Other rows are not written.
+
+    Copies read past a tile's own rows, so `x` must have the spare ones that `Groups` promises.
+    """
     _, bands, units = words.shape[:3]
     blocking = blocking or blocking_for(bands, units, form.bits, len(tiles), height)
     blocks_per_tile = bands // blocking.bands

@@ -1,12 +1,13 @@
-"""A back end's products against the reference, on small cases that take a moment at start-up."""
+"""A back end's attention and products against the reference, on small cases that take a moment at start-up."""
 
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import DTypeLike
 
-from akvjax.attention.backends import require_close
+from akvjax.attention.backends import backend, check_attention, require_close
 from akvjax.models.config import Config
 from akvjax.models.experts import Experts
 from akvjax.models.layout import layout
@@ -16,6 +17,12 @@ from akvjax.models.tensors import Random
 
 _PREFILL = 384
 _call = jax.jit(lambda part, *inputs: part(*inputs))
+
+
+def check_backend(name: str, config: Config, pool_dtype: DTypeLike) -> None:
+    for window in set(config.windows):
+        shapes = *config.own_heads, config.head_dim
+        check_attention(backend(name), *shapes, pool_dtype, config.rope, window, config.sinks)
 
 
 def check_product(config: Config, pack: Pack) -> None:

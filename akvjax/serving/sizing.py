@@ -1,5 +1,6 @@
 """The pool's dtype, and its size: what the weights and a step leave of each device's memory."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import DTypeLike
@@ -19,18 +20,27 @@ _DEVICE_SHARE, _HOST_SHARE, _HOST_TOKENS = 0.9, 0.5, 65_536
 
 
 def pool_dtype(config: Config, dtype: DTypeLike) -> np.dtype:
-    """By default float16 for any 16-bit model: entries need bfloat16's range less than they need three more bits."""
+    """By default float16 for any 16-bit model: entries need bfloat16's range less than they need three more bits.
+
+    A TPU has no float16.
+    """
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name == "auto":
-        return jnp.dtype("float32" if config.dtype == "float32" else "float16")
+        narrow = "bfloat16" if jax.default_backend() == "tpu" else "float16"
+        return jnp.dtype("float32" if config.dtype == "float32" else narrow)
     if (name := (POOL_DTYPES | _POOL_ALIASES).get(name, name)) not in POOL_DTYPES.values():
         raise InputError(f"There is no KV cache dtype {name!r}. Choose auto, {', '.join(POOL_DTYPES)}.")
     return jnp.dtype(name)
 
 
+def pool_width(config: Config) -> int:
+    """The length of a row. A TPU copies 128 entries at a time, and would have to pad a narrower pool at each step."""
+    return max(config.head_dim, 128) if jax.default_backend() == "tpu" else config.head_dim
+
+
 def slot_bytes(config: Config, dtype: np.dtype) -> int:
     """On each device."""
-    return 2 * config.layers * config.own_heads[1] * config.head_dim * dtype.itemsize
+    return 2 * config.layers * config.own_heads[1] * pool_width(config) * dtype.itemsize
 
 
 def step_bytes(config: Config, tokens: int, requests: int) -> int:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from akvjax.attention import backends
-from akvjax.models.checks import check_experts, check_product
+from akvjax.models.checks import check_backend, check_experts, check_product
 from akvjax.models.config import Config
 from akvjax.models.loader import Pack, as_it_is
 
@@ -18,16 +18,14 @@ def choose_backend(name: str, config: Config, pool_dtype: np.dtype) -> str:
     """The attention back end to use at this model's shapes. The CPU's comes with its products."""
 
     def check(wanted: str) -> None:
-        shapes = *config.own_heads, config.head_dim
-        for window in set(config.windows):
-            backends.check_attention(backends.backend(wanted), *shapes, pool_dtype, config.rope, window, config.sinks)
+        check_backend(wanted, config, pool_dtype)
         if wanted == "cpu":
             from akvjax.models.packed_cpu import packer  # Numba is imported only where it is used
 
             check_product(config, packer())
             check_experts(config, packer())
 
-    return backends.choose(name, check)
+    return backends.choose(name, check, jax.local_devices()[0])
 
 
 def choose_products(asked: str, backend: str, config: Config) -> Pack:

@@ -18,10 +18,8 @@ from akvjax.attention.plan import LENGTH, PAGE, POSITION, SHIFT, Plan
 from akvjax.attention.reference import HIDDEN
 
 SLAB = 64
-"""The rows that one warpgroup computes: the height of a `wgmma`."""
+"""The rows of one product by a warpgroup."""
 JOB_ROWS = 2 * SLAB
-STEP = 8
-"""The most slices that the kernel takes at once."""
 NEVER = 2**30
 """A position that no query reaches."""
 
@@ -49,9 +47,9 @@ class Work(NamedTuple):
     slices: Int[Array, "_ 4"]
     """The plan's, followed by a step of padding."""
     step_slices: Int[Array, "slice"]
-    """The slices in a step from this one: `STEP`, or fewer if the shift changes sooner."""
+    """The slices in a step from this one: as many as the kernel takes, or fewer if the shift changes sooner."""
     whole_from: Int[Array, "slice"]
-    """The first position that sees every row of the `STEP` pages from this slice on, or `NEVER` if a row is dead."""
+    """The first position that sees every row of a full step from this slice on, or `NEVER` if a row is dead."""
 
 
 class Schedule(NamedTuple):
@@ -80,8 +78,8 @@ class _Cuts(NamedTuple):
     first_slab: Array
 
 
-def make_schedule(plan: Plan, kv_heads: int, group: int, window: int | None, blocks: int) -> Schedule:
-    """Cut the plan into jobs that keep `blocks` thread blocks equally busy."""
+def make_schedule(plan: Plan, kv_heads: int, group: int, window: int | None, blocks: int, step: int) -> Schedule:
+    """Cut the plan into jobs that keep `blocks` thread blocks equally busy, as they take `step` slices at once."""
     positions, slices = jnp.asarray(plan.positions), jnp.asarray(plan.slices)
     tokens = len(positions)
     tiles = jnp.asarray(plan.tiles)[:tokens]  # any later tile is padding
@@ -95,18 +93,18 @@ def make_schedule(plan: Plan, kv_heads: int, group: int, window: int | None, blo
     coarse = max(1, min(fine, _MOST_PARTIAL_RESULTS // tokens))
     # Aim for two jobs a block. Rounding down, the tiles that are split make at most `wanted_jobs` between them.
     wanted_jobs = max(1, 2 * blocks // kv_heads)
-    steps = _ceil_divide(stop_slice - first_slice, STEP)
+    steps = _ceil_divide(stop_slice - first_slice, step)
     pieces = jnp.minimum(wanted_jobs * steps // jnp.maximum((bands * steps).sum(), 1), steps)
     pieces = _ration(jnp.clip(pieces, 1, fine), queries, coarse)
     first_slab = jnp.cumsum(slabs * pieces) - slabs * pieces
     cuts = _Cuts(first_query, queries, first_slice, stop_slice, bands, pieces, slabs, first_slab)
 
-    jobs = _jobs(cuts, positions, group, capacity=len(tiles) + tokens * group // JOB_ROWS + wanted_jobs + 1)
+    jobs = _jobs(cuts, positions, group, step, capacity=len(tiles) + tokens * group // JOB_ROWS + wanted_jobs + 1)
     most_slabs = len(tiles) + tokens * group // SLAB + wanted_jobs * (JOB_ROWS // SLAB)
     _, sources = _sources(cuts, queries, group, tokens, coarse, tokens)
     fine_queries, fine_tokens = jnp.where(pieces > coarse, queries, 0), _MOST_FINE_TOKENS if fine > coarse else 0
     finely_cut = _sources(cuts, fine_queries, group, fine_tokens, fine, tokens)
-    return Schedule(Work(jobs, *_steps(slices)), most_slabs, sources, *finely_cut)
+    return Schedule(Work(jobs, *_steps(slices, step)), most_slabs, sources, *finely_cut)
 
 
 def collect(
@@ -145,16 +143,16 @@ def _take(array: Array, elements: Array) -> Array:
     return array.ravel().at[elements].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _jobs(cuts: _Cuts, positions: Int[Array, "token"], group: int, capacity: int) -> Int[Array, "_ 6"]:
+def _jobs(cuts: _Cuts, positions: Int[Array, "token"], group: int, step: int, capacity: int) -> Int[Array, "_ 6"]:
     cut, within, used = _spread(cuts, cuts.bands * cuts.pieces, capacity)
     piece, band = jnp.divmod(within, jnp.maximum(cut.bands, 1))
-    steps = _ceil_divide(cut.stop_slice - cut.first_slice, STEP)
+    steps = _ceil_divide(cut.stop_slice - cut.first_slice, step)
     jobs = Job(
         first_row=cut.first_query * group + band * JOB_ROWS,
         rows=jnp.where(used, jnp.minimum(cut.queries * group - band * JOB_ROWS, JOB_ROWS), 0),
         place=positions[cut.first_query] * group + band * JOB_ROWS,
-        first_slice=cut.first_slice + steps * piece // cut.pieces * STEP,
-        stop_slice=jnp.minimum(cut.first_slice + steps * (piece + 1) // cut.pieces * STEP, cut.stop_slice),
+        first_slice=cut.first_slice + steps * piece // cut.pieces * step,
+        stop_slice=jnp.minimum(cut.first_slice + steps * (piece + 1) // cut.pieces * step, cut.stop_slice),
         first_slab=cut.first_slab + piece * cut.slabs + band * (JOB_ROWS // SLAB),
     )
     return jnp.stack(jobs, 1)[jnp.argsort(jnp.where(used, jobs.first_slice - jobs.stop_slice, 1))]
@@ -202,10 +200,10 @@ def _first_slice_to_reach(
     return first
 
 
-def _steps(slices: Int[Array, "slice 4"]) -> tuple[Int[Array, "_ 4"], Int[Array, "slice"], Int[Array, "slice"]]:
+def _steps(slices: Int[Array, "slice 4"], step: int) -> tuple[Int[Array, "_ 4"], Int[Array, "slice"], Array]:
     """`Work.slices`, `step_slices` and `whole_from`."""
-    padded = jnp.pad(slices, [(0, STEP), (0, 0)])
-    ahead = jnp.stack([padded[distance : distance + len(slices)] for distance in range(STEP)])
-    lengths = jnp.where(ahead[..., SHIFT] == slices[:, SHIFT], STEP, jnp.arange(STEP)[:, None]).min(0)
+    padded = jnp.pad(slices, [(0, step), (0, 0)])
+    ahead = jnp.stack([padded[distance : distance + len(slices)] for distance in range(step)])
+    lengths = jnp.where(ahead[..., SHIFT] == slices[:, SHIFT], step, jnp.arange(step)[:, None]).min(0)
     whole_from = jnp.where((ahead[..., LENGTH] == PAGE).all(0), ahead[-1, :, POSITION] + PAGE - 1, NEVER)
     return padded, lengths, whole_from

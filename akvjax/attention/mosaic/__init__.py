@@ -1,0 +1,1 @@
+"""What the `hopper` and `ampere` kernels share: all but their copies and their products."""

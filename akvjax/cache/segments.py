@@ -1,0 +1,69 @@
+"""The attention that `replay` hands the decoder: a kernel where one serves, and the reference for its gradients."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from akvjax.attention import backends
+from akvjax.attention.plan import Plan
+from akvjax.cache.kvcache import is_traced
+from akvjax.models.checks import check_backend
+from akvjax.models.config import Config
+from akvjax.models.decoder import Decoder
+
+_LONG = 1024  # tokens: on a CPU, fewer would not repay the time that Numba takes to start
+
+
+def attention_for(model: Decoder, asked: str, tokens: int) -> Callable[..., Any]:
+    """What each layer calls, with `plan=`. The state that it gives is the new keys and values, in float32."""
+    weight, config = model.norm.scale, model.config
+    device = jax.devices()[0] if is_traced(weight) else next(iter(jnp.asarray(weight).devices()))
+    futile = {"cpu": tokens < _LONG, "gpu": config.dtype == "float32"}.get(device.platform, False)
+    # The compiler cannot split a kernel over the devices of a model that the user has sharded.
+    if asked == "auto" and (futile or jax.typeof(weight).sharding.mesh.size > 1):
+        asked = "reference"
+    return _checked(asked, config, device)
+
+
+@cache
+def _checked(asked: str, config: Config, device: Any) -> Callable[..., Any]:
+    def pool_dtype(name: str) -> str:
+        """The model's own, so that no range is lost, unless float32 is as fast or the only choice."""
+        return "float32" if name == "cpu" or (name, config.dtype) == ("tpu", "float16") else config.dtype
+
+    name = backends.choose(asked, lambda name: check_backend(name, config, pool_dtype(name)), device)
+    return partial(_attend, name, pool_dtype(name), device.platform)
+
+
+def _attend(
+    name: str, dtype: str, platform: str, *arrays: Any, plan: Plan, sinks: Array | None, **options: Any
+) -> tuple[Float[Array, "token head dim"], tuple[Array, Array]]:
+    def through(name: str, dtype: str, query: Array, key: Array, value: Array, sinks: Any, plan: Plan) -> Array:
+        pool = jnp.zeros((2, key.shape[1], len(key), key.shape[2]), dtype)
+        return backends.backend(name)(query, key, value, pool, plan, sinks=sinks, **options)[0]
+
+    (query, key, value, _), attend = arrays, partial(through, "reference", "float32")
+    if name != "reference":
+        attend = _standing_in(partial(through, name, dtype), attend, "cuda" if platform == "gpu" else platform)
+    return attend(query, key, value, sinks, plan), (key, value)
+
+
+def _standing_in(kernel: Callable[..., Array], reference: Callable[..., Array], platform: str) -> Callable[..., Array]:
+    """`reference`, except that `kernel` computes it on that platform when it is neither differentiated nor mapped."""
+
+    @jax.custom_batching.custom_vmap
+    def mappable(*inputs: Any) -> Array:
+        return lax.platform_dependent(*inputs, default=reference, **{platform: kernel})
+
+    @mappable.def_vmap
+    def _(_size: int, mapped: list[Any], *inputs: Any) -> tuple[Array, bool]:
+        return jax.vmap(reference, tuple(jax.tree.map(lambda it_is: 0 if it_is else None, mapped)))(*inputs), True
+
+    differentiable = jax.custom_jvp(mappable)
+    differentiable.defjvp(partial(jax.jvp, reference))
+    return differentiable
