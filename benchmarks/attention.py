@@ -29,8 +29,8 @@ class Bench:
 
     @classmethod
     def start(cls, name: str, tiny: bool) -> tuple[Self, Figures]:
-        bench = cls(name, tiny)
-        return bench, timing.device() | {"backend": bench.backend}
+        device, bench = timing.device(small=tiny), cls(name, tiny)
+        return bench, device | {"backend": bench.backend}
 
     def layers(self, requests: Requests) -> tuple[int, int]:
         """The layers of a pass, which share its schedule, and the pools that they take turns with to defeat the L2."""
@@ -91,6 +91,7 @@ def attend(layer: Layer, requests: Requests, bench: Bench, by_segment: bool = Fa
             figures |= {"kernel us": kernel * 1e6, f"kernel {unit}": work / kernel / 1e12}
     except Exception:
         logger.exception("The profiler failed, so this row has only the whole call")
+        jax.block_until_ready(call())  # raises if it was the device that failed
     return figures | ({"passes": len(plans)} if by_segment else {})
 
 

@@ -80,15 +80,21 @@ def play(workload: Workload, mode: Mode, concurrency: int, stretches: int, engin
 
     engine.flush()
     agents = [_Agent(engine, calls(number), number * workload.turns // concurrency) for number in range(concurrency)]
-    engine.generate([agent.call.history for agent in agents], _greedy(1))
+    replies = engine.generate([agent.call.history for agent in agents], _greedy(1))
     # Each is a different way through its reply when the clock starts, or all would send their prompts at once.
     left = 1 + np.random.default_rng(workload.seed).permutation(concurrency) * workload.reply // concurrency
     begun = time.perf_counter()
-    futures = [agent.submit(agent.call._replace(max_tokens=n)) for agent, n in zip(agents, left.tolist(), strict=True)]
+    # The reply is continued. The same prompt again would compute its last token, which reads what was dropped after it.
+    futures = [
+        agent.submit(Call(agent.call.history.append(reply.token_ids), tokens))
+        for agent, reply, tokens in zip(agents, replies, left.tolist(), strict=True)
+    ]
     try:
         while any(len(agent.turns) <= 1 + quota for agent in agents):
             engine.step()
-            futures = [a.go_on(f.result()) if f.done() else f for a, f in zip(agents, futures, strict=True)]
+            for number, future in enumerate(futures):
+                if future.done():
+                    futures[number] = agents[number].go_on(future.result())
         elapsed, output = time.perf_counter() - begun, sum(agent.output for agent in agents)
     finally:
         for future in futures:

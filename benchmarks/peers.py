@@ -120,4 +120,6 @@ def _fastest(settings: dict[str, Callable[[], float]]) -> Figures:
     if not times:
         raise next(iter(errors.values()))
     best = min(times, key=times.get)
+    if errors:
+        settings[best]()  # raises if one of them has left the device unusable, which must not be the next row's failure
     return {"us": times[best] * 1e6, "with": best} | {name: repr(error)[:200] for name, error in errors.items()}

@@ -18,7 +18,10 @@ from benchmarks.report import Figures
 _RANDOM = np.random.default_rng(0)
 
 
-def device() -> Figures:
+def device(small: bool) -> Figures:
+    """Starts jax. Only `small` work may go to the CPU, which is where jax ends up if it cannot start a card."""
+    if jax.default_backend() == "cpu" and not small:
+        raise RuntimeError("jax finds no GPU or TPU. On a CPU, give --tiny")
     return {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
 
 

@@ -28,7 +28,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=int, help="shortens the model, for one that would not fit")
     parser.add_argument("--tp-size", type=int, default=1, help="the devices that the model is split over")
     parser.add_argument("--attention-backend", choices=("auto", *BACKENDS), default="auto")
-    parser.add_argument("--chunked-prefill-size", type=int, default=512, help="the most tokens in a step")
+    parser.add_argument("--chunked-prefill-size", type=int, help="the most tokens in a step (512)")
 
 
 def label(options: argparse.Namespace) -> str:
@@ -40,6 +40,8 @@ def label(options: argparse.Namespace) -> str:
 def start(options: argparse.Namespace, requests: int) -> tuple[akv.Engine, Figures]:
     """An engine as `akvjax serve` would have it, for this many requests at once."""
     take_most_of_each_card()
+    device = timing.device(small=options.tiny or bool(options.layers))
+    chunk = options.chunked_prefill_size or (64 if options.tiny else 512)
     changes = (presets.TINY if options.tiny else {}) | ({"num_hidden_layers": options.layers} if options.layers else {})
     engine = akv.Engine(
         presets.folder(options.model, **changes),
@@ -48,16 +50,16 @@ def start(options: argparse.Namespace, requests: int) -> tuple[akv.Engine, Figur
         kv_cache_dtype=sixteen_bits(),
         attention_backend=options.attention_backend,
         max_running_requests=requests,
-        chunked_prefill_size=options.chunked_prefill_size,
+        chunked_prefill_size=chunk,
     )
     # A program is loaded onto the device when it first runs, which no row should pay for.
     once = akv.Sampling(max_tokens=1, temperature=0)
-    for power in range(options.chunked_prefill_size.bit_length() + 1):
+    for power in range(chunk.bit_length() + 1):
         engine.generate(_histories(engine, 1, 2**power), once)
         engine.generate(_histories(engine, min(2**power, requests), 1), once)
         engine.flush()
-    gc.freeze()
-    return engine, timing.device() | {"backend": engine.backend, "slots": engine.max_total_tokens}
+    gc.freeze()  # as the server does, or a full collection would stall a row
+    return engine, device | {"backend": engine.backend, "slots": engine.max_total_tokens}
 
 
 def decode(concurrency: int, context: int, steps: int, engine: akv.Engine) -> Figures:
