@@ -40,7 +40,9 @@ class Bench:
     def pool(self, layer: Layer, requests: Requests) -> jax.Array:
         # Few sizes, so that rows share compiled programs.
         pages = max(pages_for(requests) + 1, 256 if self.tiny else 16 * K)
-        return normal(2, layer.kv_heads, pages * PAGE, layer.dim, dtype=layer.dtype)
+        # As wide as the engine's: the TPU kernel would pad a narrower pool, whole, in every call.
+        width = max(layer.dim, 128) if self.backend == "tpu" else layer.dim
+        return normal(2, layer.kv_heads, pages * PAGE, width, dtype=layer.dtype)
 
     def _step(self, layer: Layer) -> Callable[..., Any]:
         attend = jax.jit(partial(backend(self.backend), **layer.options()))
