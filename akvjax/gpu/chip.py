@@ -6,5 +6,5 @@ _H100 = 132
 
 
 def multiprocessors() -> int:
-    """Those of the first device, or an H100's when a kernel is only compiled or interpreted."""
-    return getattr(jax.devices()[0], "core_count", _H100)
+    """Those of the default device, or an H100's if it has none, as when a kernel is interpreted."""
+    return getattr(jax.config.jax_default_device or jax.devices()[0], "core_count", _H100)
