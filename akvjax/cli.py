@@ -33,7 +33,7 @@ def serve(
     mem_fraction_static: Annotated[float | None, Option(help="The share of memory for weights and pool.")] = None,
     max_running_requests: Annotated[int, Option(help="The most requests in a step.")] = 32,
     chunked_prefill_size: Annotated[int, Option(help="The most tokens in a step.")] = 512,
-    attention_backend: Annotated[str, Option(help="auto, cpu, hopper or reference.")] = "auto",
+    attention_backend: Annotated[str, Option(help="auto, cpu, hopper, ampere, tpu or reference.")] = "auto",
     load_format: Annotated[str, Option(help="auto, safetensors, or dummy for random weights.")] = "auto",
     tokenizer_path: Annotated[str | None, Option(help="Take the tokenizer and chat template from here.")] = None,
     served_model_name: Annotated[str | None, Option(help="The name in responses and /v1/models.")] = None,

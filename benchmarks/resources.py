@@ -37,7 +37,9 @@ def on_gpu(dumps: Path, chip: Gpu) -> Iterator[Usage]:
             # With fewer, the scorers would wait for ever for the registers that they ask for.
             "it does not start with 128 registers": attention == "hopper" and registers != 128,
             # ptxas only remarks on it when it serialises the products or ignores the exchange of registers.
-            f"ptxas says: {report}": re.search("warning(?! : Registers are spilled)|Performance Loss|setmaxnreg", report),
+            f"ptxas says: {report}": re.search(
+                "warning(?! : Registers are spilled)|Performance Loss|setmaxnreg", report
+            ),
         }
         figures = f"{registers} registers, {spilt} bytes spilt ({in_loop} accesses in inner loops), {shared:,} shared"
         yield Usage(name, figures, [fault for fault, found in faults.items() if found])

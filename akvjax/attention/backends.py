@@ -86,7 +86,7 @@ def check_attention(
     plan, random = builder.build(tokens=128, tiles=6, slices=32), np.random.default_rng(0)
     inputs: list[Any] = [random.standard_normal((128, n, dim), np.float32) for n in (heads, kv_heads, kv_heads)]
     inputs += np.full((2, kv_heads, 8 * PAGE, dim), np.nan, dtype), plan
-    logits = np.linspace(-1, 4, heads, dtype=np.float32) if sinks else None
+    logits: Any = np.linspace(-1, 4, heads, dtype=np.float32) if sinks else None
     # Compiled ahead, so that they give values even if the caller is being traced.
     found, expected = (
         jax.jit(partial(function, rope=rope, window=window, sinks=logits)).lower(*inputs).compile()(*inputs)[0]

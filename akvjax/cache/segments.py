@@ -47,9 +47,8 @@ def _attend(
         pool = jnp.zeros((2, key.shape[1], len(key), key.shape[2]), dtype)
         return backends.backend(name)(query, key, value, pool, plan, sinks=sinks, **options)[0]
 
-    (query, key, value, _), attend = arrays, partial(through, "reference", "float32")
-    if name != "reference":
-        attend = _standing_in(partial(through, name, dtype), attend, "cuda" if platform == "gpu" else platform)
+    (query, key, value, _), reference = arrays, partial(through, "reference", "float32")
+    attend = reference if name == "reference" else _standing_in(partial(through, name, dtype), reference, platform)
     return attend(query, key, value, sinks, plan), (key, value)
 
 
@@ -58,7 +57,7 @@ def _standing_in(kernel: Callable[..., Array], reference: Callable[..., Array], 
 
     @jax.custom_batching.custom_vmap
     def mappable(*inputs: Any) -> Array:
-        return lax.platform_dependent(*inputs, default=reference, **{platform: kernel})
+        return lax.platform_dependent(*inputs, default=reference, **{platform.replace("gpu", "cuda"): kernel})
 
     @mappable.def_vmap
     def _(_size: int, mapped: list[Any], *inputs: Any) -> tuple[Array, bool]:

@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from akvjax.gpu import grouped
 from akvjax.models.packed_gpu import pack
+from tests.attention.kernels import mma
 from tests.models.test_experts import FORMATS, random_stack
 
 
@@ -24,10 +25,6 @@ def as_operand(registers, dtype):
 
 def store_rows(out, sums, count, _):
     out[...] = jnp.where(jnp.arange(sums.shape[1])[:, None] < count, sums.T, out[...])
-
-
-def mma(sums, left, right):
-    return sums + jnp.dot(left, right, preferred_element_type=jnp.float32)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Tensor parallelism, on CPU devices."""
 
 import json
-import re
 from dataclasses import replace
 
 import jax
@@ -10,11 +9,9 @@ import pytest
 
 import akvjax as akv
 from akvjax.attention import reference
-from akvjax.attention.plan import PlanBuilder
 from akvjax.models import parallel
 from akvjax.models.families import read_config
-from akvjax.models.layout import layout
-from akvjax.serving import program, sampler
+from benchmarks.chips import abstract_step, all_reduces, collectives
 from tests import checkpoints, tiny
 from tests.oracles import history_of, random_steps
 
@@ -22,24 +19,12 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It needs
 
 DENSE = {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 DENSE |= {"num_attention_heads": 8, "num_key_value_heads": 4}
-POOL_PAGES = 2**16
 QUICK = [("qwen3_moe", 2), ("gpt_oss", 4), ("minimax_m2", 8), ("dense", 8)]
 SPLITS = [
     pytest.param(family, size, "cpu", marks=[pytest.mark.slow] * ((family, size) not in QUICK))
     for family in (*checkpoints.CONFIGS, "dense")
     for size in (2, 4, 8)
 ]
-
-
-def collectives(compiled):
-    return re.findall(
-        r"= (\S+) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\S*\(", compiled.as_text()
-    )
-
-
-def all_reduces(config):
-    """One for the embedding and two a layer, with a third for a norm across heads."""
-    return 1 + config.layers * (3 if config.qk_norm == "all heads" else 2)
 
 
 @pytest.mark.parametrize(
@@ -71,36 +56,16 @@ def test_a_split_model_answers_as_a_whole_one_and_each_device_keeps_to_its_share
         assert kind == "all-gather" and np.prod(json.loads(logits[3:].split("{")[0])) == rows * config.own_vocab * size
 
 
-def abstract_step(config, mesh, attend, tokens, pool_dtype=np.float16, pack=lambda model: model):
-    """The step's two functions lowered for a model that is never made, and the bytes of a device's weights."""
-    share = jax.tree.map(lambda recipe: jax.ShapeDtypeStruct(recipe.shape, recipe.dtype), layout(config))
-    share, split = jax.eval_shape(pack, share), jax.NamedSharding(mesh, parallel.SPLIT)
-    model = jax.tree.map(
-        lambda own: jax.ShapeDtypeStruct((mesh.size * own.shape[0], *own.shape[1:]), own.dtype, sharding=split), share
-    )
-    pools = [program.pool_shape(config, mesh, POOL_PAGES, pool_dtype)] * config.layers
-    inputs = np.zeros((2, tokens), np.int32), PlanBuilder().build(tokens, min(tokens, 64), 65_536), np.zeros(32, "i4")
-    choosing = (
-        np.zeros((32, config.hidden_size), "f4"),
-        sampler.Options.of([], 32),
-        sampler.Steer.none(32, config.vocab_size),
-    )
-    return (
-        program.forward(model, attend, mesh).lower(jax.tree.leaves(model), pools, np.zeros(32, "i4"), *inputs),
-        program.choose(model, mesh, sampler.Effort.RANK).lower(jax.tree.leaves(model.logits), *choosing),
-        sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(share)),
-    )
-
-
 # The sizes are the published checkpoints', except that MiniMax's FP8 attention weights are widened, by 2.7 GB.
 @pytest.mark.parametrize(
     ("name", "size"), [("qwen3-30b-a3b", 61.1e9), ("gpt-oss-120b", 65.3e9), ("minimax-m2.7", 232.9e9)]
 )
 def test_the_published_configs_trace_and_split_at_full_size(name, size):
     config = replace(read_config(json.loads(tiny.shared(f"data/configs/{name}.json"))), tp_size=4)
-    forward, _, own_bytes = abstract_step(config, parallel.mesh_for(config), reference.attend, tokens=512)
-    assert own_bytes == pytest.approx(size / 4, rel=0.005)
-    assert "all_reduce" in forward.as_text() and "all_gather" not in forward.as_text()
+    (forward, weights, *inputs), _ = abstract_step(config, parallel.mesh_for(config), reference.attend, 512, "float16")
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in weights) == pytest.approx(size, rel=0.005)
+    program = forward.lower(weights, *inputs).as_text()
+    assert "all_reduce" in program and "all_gather" not in program
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,8 @@ class _Scorer:
             keys, values, cursor = self.stages.receive(step, cursor)
             scores = _multiply([self.slabs.at[slab] for slab in range(slabs)], keys)
             scores = lax.cond(step.whole, lambda: scores, partial(self._mask, step, scores))
-            softmaxes, weights = zip(*map(Softmax.absorb, softmaxes, scores), strict=True)
-            return shift, cursor, _accumulate(softmaxes, weights, values)
+            rescaled, weights = zip(*map(Softmax.absorb, softmaxes, scores), strict=True)
+            return shift, cursor, _accumulate(rescaled, weights, values)
 
         state = jnp.int32(NEVER), self.stages.start(), [Softmax.empty(self.slabs.shape[2])] * slabs
         for slab, softmax in enumerate(walk.each_step(self.job, jnp.int32(0), score_step, state)[1][2]):

@@ -70,7 +70,10 @@ class Stages:
         cursor, stage = self._request(cursor), self.ring.at[lax.rem(step.number, self.ring.shape[0])]
         if self.widened is not None:
             self.widened[...], stage = widen(stage), self.widened
-        keys, values = stage.at[pl.ds(0, stage.shape[0] // 2)], stage.at[pl.ds(stage.shape[0] // 2, stage.shape[0] // 2)]
+        keys, values = (
+            stage.at[pl.ds(0, stage.shape[0] // 2)],
+            stage.at[pl.ds(stage.shape[0] // 2, stage.shape[0] // 2)],
+        )
         pl.when(~step.whole)(lambda: self._zero_dead(step, values))
         return keys, values, cursor
 

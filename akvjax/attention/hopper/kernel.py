@@ -126,7 +126,9 @@ class _Scorer:
             plgpu.barrier_arrive(ring.released.at[stage])
             return shift, softmax
 
-        count, (_, softmax) = walk.each_step(job, count, score_step, (jnp.int32(NEVER), Softmax.empty(queries.shape[1])))
+        count, (_, softmax) = walk.each_step(
+            job, count, score_step, (jnp.int32(NEVER), Softmax.empty(queries.shape[1]))
+        )
         destination = self.operands.destination(kv_head, job.first_slab + self.index)
         self._store(softmax, destination, jnp.minimum(job.rows - first, SLAB))
         return count

@@ -103,6 +103,6 @@ def side_by_side(parts: list[Array]) -> Array:
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, band: int) -> Any:
-    """Matrices in shared memory, with each `band` of columns arranged so that the tensor cores read it at full speed."""
+    """Matrices in shared memory, with each `band` of columns arranged so that reading it causes no bank conflict."""
     transforms = plgpu.TilingTransform((8, band)), plgpu.SwizzleTransform(band * jnp.dtype(dtype).itemsize)
     return plgpu.SMEM(shape, dtype, transforms=transforms)

@@ -5,6 +5,7 @@ pages a *step* at a time, one step ahead of the products. A step is a few slices
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -102,8 +103,8 @@ class _Visitor:
 
         def do_chunk(chunk: Array, turned_by: Array) -> Array:
             pltpu.sync_copy(refs.slices.at[chunk], refs.chunk)
-            own = (jnp.clip(bound - chunk * CHUNK, 0, CHUNK) for bound in (first, stop))
-            return self._do_slices(*own, turned_by)
+            own_first, own_stop = (jnp.clip(bound - chunk * CHUNK, 0, CHUNK) for bound in (first, stop))
+            return self._do_slices(own_first, own_stop, turned_by)
 
         lax.fori_loop(lax.div(first, CHUNK), lax.div(stop + CHUNK - 1, CHUNK), do_chunk, jnp.int32(NEVER))
 
@@ -113,9 +114,9 @@ class _Visitor:
     def _do_slices(self, first: Array, stop: Array, turned_by: Array) -> Array:
         """Attend to these slices of the chunk. Give the shift that the queries are left turned by."""
 
-        def is_behind(index: Array) -> Array:
+        def is_behind(window: int, index: Array) -> Array:
             last = self._slice(index, POSITION) + self._slice(index, LENGTH) - 1
-            return (index < stop) & (self.visit.position - last >= self.window)
+            return (index < stop) & (self.visit.position - last >= window)
 
         def do_step(state: tuple[Array, ...]) -> tuple[Array, ...]:
             first, slices, stage, turned_by = state
@@ -126,8 +127,8 @@ class _Visitor:
             return first + slices, next_slices, 1 - stage, shift
 
         if self.window is not None:
-            first = lax.while_loop(is_behind, lambda index: index + 1, first)
-        state = first, self._request(first, stop, jnp.int32(0)), jnp.int32(0), turned_by
+            first = lax.while_loop(partial(is_behind, self.window), lambda index: index + 1, first)
+        state: tuple[Array, ...] = first, self._request(first, stop, jnp.int32(0)), jnp.int32(0), turned_by
         return lax.while_loop(lambda state: state[1] > 0, do_step, state)[-1]
 
     def _request(self, first: Array, stop: Array, stage: Array) -> Array:
