@@ -10,7 +10,7 @@ import akvjax as akv
 from akvjax.serving import sequence
 from tests import tiny
 
-# The interpreted Hopper kernel and its three warpgroups can each block one of XLA's CPU threads, so fewer than four
+# The interpreted Hopper kernel's warpgroups can each block one of XLA's CPU threads, so fewer than four
 # can deadlock. XLA reads this when its back end starts, which is after the tests are collected.
 os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
 jax.config.update("jax_num_cpu_devices", 8)  # for tensor parallelism

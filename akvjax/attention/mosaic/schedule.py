@@ -11,7 +11,6 @@ from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from akvjax.attention.plan import LENGTH, PAGE, POSITION, SHIFT, Plan
@@ -118,17 +117,17 @@ def collect(
     kv_heads, rows, dim = means.shape
     # A sink is one more piece, whose mean is zero.
     sink = HIDDEN if sinks is None else sinks.reshape(kv_heads, group, 1)
-    offsets = jnp.arange(kv_heads)[:, None, None] * rows * dim + jnp.arange(group * dim).reshape(group, dim)
+    offsets = jnp.arange(kv_heads)[:, None] * rows + jnp.arange(group)
 
     def piece(source: Array) -> tuple[Array, Array]:
         # Slabs that no job wrote may hold NaN, so what is read of them is replaced, not multiplied by zero.
-        used, elements = source != _NOWHERE, jnp.maximum(source, 0) * dim + offsets
-        logit, mean = _take(log_totals, lax.div(elements, dim)), _take(means, elements)
+        used, own = source[..., None] != _NOWHERE, jnp.maximum(source, 0) + offsets
+        logit, mean = _take(log_totals.ravel(), own[..., None].repeat(dim, -1)), _take(means.reshape(-1, dim), own)
         return jnp.where(used, logit, HIDDEN), jnp.where(used, mean, 0).astype(jnp.float32)
 
     def merge(sources: Array) -> Array:
         # Unrolled, and with weights for every element: XLA would give each reduction or broadcast a launch of its own.
-        logits, parts = zip(*map(piece, sources.T[..., None, None, None]), strict=True)
+        logits, parts = zip(*map(piece, sources.T[..., None, None]), strict=True)
         peak = reduce(jnp.maximum, logits, sink)
         weights = [jnp.exp(logit - peak) for logit in logits]
         return sum(map(jnp.multiply, weights, parts)) / sum(weights, jnp.exp(sink - peak))
@@ -139,8 +138,9 @@ def collect(
     return results
 
 
-def _take(array: Array, elements: Array) -> Array:
-    return array.ravel().at[elements].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _take(array: Array, rows: Array) -> Array:
+    """By rows: XLA then loads whole vectors, and an index cannot outgrow 32 bits."""
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _jobs(cuts: _Cuts, positions: Int[Array, "token"], group: int, step: int, capacity: int) -> Int[Array, "_ 6"]:
