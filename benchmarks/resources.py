@@ -33,6 +33,8 @@ def on_gpu(dumps: Path, chip: Gpu) -> Iterator[Usage]:
         most = chip.shared_memory // 2 - 2 * _KIB if attention == "ampere" else chip.shared_memory - _KIB
         faults = {
             "it spills in an inner loop": in_loop,
+            # Its loader's and tidier's loops have no products, but set the pace as much.
+            "it spills": attention == "hopper" and spilt,
             f"it has more than {most:,} bytes of shared memory": shared > most,
             # With fewer, the scorers would wait for ever for the registers that they ask for.
             "it does not start with 128 registers": attention == "hopper" and registers != 128,
@@ -54,9 +56,7 @@ def spills_in_inner_loops(sass: str) -> int:
         elif (jump := re.search(r"\b(?:BRA|CALL)\b.*`\((\.L\w+)\)", line)) and jump[1] in labels:
             loop = range(labels[jump[1]], number)
             loops += [loop] * any(re.search(r"\bHG?MMA\b", lines[at]) for at in loop)
-    if not loops:
-        return 0
-    inner = (loop for loop in loops if not any(loop.start < other.start < loop.stop for other in loops))
+    inner = (loop for loop in loops if not any(loop.start < it.start and it.stop < loop.stop for it in loops))
     return sum(bool(re.search(r"\b(LDL|STL)\b", lines[at])) for at in set().union(*inner))
 
 

@@ -1,6 +1,6 @@
 """How a thread block walks through its jobs, and each job's steps. A *step* is a few slices with one shift."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,10 +68,11 @@ class Walk:
         """How many slices the step has that starts at this one of the job's."""
         return jnp.minimum(self.work.step_slices[first], job.stop_slice - first)
 
-    def slots(self, first: Array, slices: Array) -> list[Array]:
+    def slots(self, first: Array, slices: Array) -> Iterator[Array]:
         """A slot in each of a step's pages. Copies are counted in advance, so a short step repeats its first page."""
         slots = [self.work.slices[first + index, SLOT] for index in range(self.step)]
-        return [jnp.where(index < slices, slot, slots[0]) for index, slot in enumerate(slots)]
+        # Loaded now but chosen as they are used, since Hopper's loader has no registers for both.
+        return (jnp.where(index < slices, slot, slots[0]) for index, slot in enumerate(slots))
 
     def shift(self, step: Step) -> Array:
         return self.work.slices[step.first_slice, SHIFT]
