@@ -16,7 +16,7 @@ from jaxtyping import Array, Int
 from akvjax.cache.timeline import Timeline
 
 PAGE = 16
-"""Slots in a page. Page 0 holds no entries: padding is written there."""
+"""Slots in a page. Padding is written to page 0, so a pool that is written to holds no entries there."""
 TILE = 64
 """The most queries in a tile, the piece of a segment that a kernel takes at once."""
 

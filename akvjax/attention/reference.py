@@ -68,6 +68,7 @@ def attend(
 ) -> tuple[Float[Array, "token head dim"], Pool]:
     """Write the new keys and values, then attend as planned. Padding tokens get zeros.
 
+    If the pool holds them already, `key`, `value` and the plan's `slots` may all be empty.
     Inputs and the result are float32. A sink is one more logit in a head's softmax, with a value of zero. `bias`,
     which only this back end takes, is added to every score against a slot.
     """

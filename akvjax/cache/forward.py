@@ -74,15 +74,15 @@ def replay(
         raise position_limit_error(history.peak_position, config.max_positions)
     if capacity < max(count, 1):
         raise InputError(f"A capacity of {capacity} cannot hold the history's {count} tokens. Give at least that.")
-    timeline, builder, size = Timeline(history), PlanBuilder(), _bucket(count + 1, least=TILE)
-    slots = np.arange(1, size + 1, dtype=np.int32)  # slot 0 takes the padding
+    timeline, builder, size = Timeline(history), PlanBuilder(), _bucket(count, least=TILE)
+    slots = np.arange(size, dtype=np.int32)
     for start, stop in timeline.segments(count):
         builder.add(slots[start:stop].tolist(), slices_seen_by(timeline, stop - 1, slots))
     reach = _bucket(max((stop - first for _, _, first, stop in builder.tiles), default=0), least=32)
     plan = builder.build(size, _bucket(len(builder.tiles), least=4), _bucket(builder.slice_count, least=256), reach)
     attend = Partial(attention_for(model, attention_backend, count), plan=jax.device_put(plan))
     real = np.arange(size) < count
-    hidden, entries = model(padded(history.tokens, size), real, slots - 1, attend, [None] * config.layers)
+    hidden, entries = model(padded(history.tokens, size), real, slots, attend, [None] * config.layers)
 
     survivors, positions = (values[:-1] for values in timeline.seen_by(count))
     sources = np.where(np.arange(capacity) < count, np.arange(capacity), size)

@@ -1,6 +1,7 @@
 """The attention that `replay` hands the decoder: a kernel where one serves, and the reference for its gradients."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -44,8 +45,9 @@ def _attend(
     name: str, dtype: str, platform: str, *arrays: Any, plan: Plan, sinks: Array | None, **options: Any
 ) -> tuple[Float[Array, "token head dim"], tuple[Array, Array]]:
     def through(name: str, dtype: str, query: Array, key: Array, value: Array, sinks: Any, plan: Plan) -> Array:
-        pool = jnp.zeros((2, key.shape[1], len(key), key.shape[2]), dtype)
-        return backends.backend(name)(query, key, value, pool, plan, sinks=sinks, **options)[0]
+        # Each token is in the slot of its index, so the pool is made whole and nothing is left to write.
+        pool, plan = jnp.stack([key, value], dtype=dtype).swapaxes(1, 2), replace(plan, slots=plan.slots[:0])
+        return backends.backend(name)(query, key[:0], value[:0], pool, plan, sinks=sinks, **options)[0]
 
     (query, key, value, _), reference = arrays, partial(through, "reference", "float32")
     attend = reference if name == "reference" else _standing_in(partial(through, name, dtype), reference, platform)

@@ -1,5 +1,6 @@
 """One suite for every back end, against the float64 oracle."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -122,6 +123,13 @@ def test_a_plan_of_nothing_but_padding_gives_zeros(name, attend, make_case):
     case = make_case([(plain(1), 1)])
     case.plan = jax.tree.map(np.zeros_like, case.plan)
     assert not jax.jit(partial(attend, **case.options))(*case.inputs, case.pool, case.plan)[0].any()
+
+
+def test_with_nothing_to_write_the_pool_is_only_read(name, attend, make_case):
+    case = make_case([(edited(2, 50), 50)])
+    case.inputs[1:], case.pool = (array[:0] for array in case.inputs[1:]), case.expected_pool
+    case.plan = replace(case.plan, slots=case.plan.slots[:0])
+    assert_right(name, attend, case)
 
 
 def test_one_requests_nan_reaches_no_other(name, attend, make_case):
