@@ -87,9 +87,9 @@ class Engine:
         self._runner = Runner(model, mesh, self.backend, self._pages, pool_dtype, self._limits)
         startup.release_compiler_memory()
         self._scheduler = Scheduler(self._pages, self._limits)
-        self._under_way: deque[tuple[Step, Callable[[], Any]]] = deque()
+        self._under_way: tuple[Step, Callable[[], Any]] | None = None
         # An accelerator runs one step while the host plans the next. On a CPU, both would want the same cores.
-        self._steps_ahead = int(on_accelerator())
+        self._plans_ahead = on_accelerator()
         self._inbox: deque[Request] = deque()
         self._stepping, self._wake = threading.Lock(), threading.Event()
         self._stepper: int | None = None
@@ -207,15 +207,21 @@ class Engine:
         for sequence in [sequence for sequence in scheduler.running if sequence.request.future.cancelled()]:
             scheduler.remove(sequence)
             sequence.request.settle(None)
-        under_way = self._under_way
-        step = scheduler.plan_step() if not under_way or scheduler.can_plan_ahead(under_way[0][0]) else Step()
+        before, self._under_way = self._under_way, None
+        step = scheduler.plan_step() if not before or scheduler.can_plan_ahead() else Step()
         if step.token_ids:
-            under_way.append((step, self._runner.run(step)))
+            hidden = self._runner.forward(step)
             scheduler.finish_step()
-        worked = bool(under_way)
-        if len(under_way) > (self._steps_ahead if step.token_ids else 0):
-            self._await(*under_way.popleft())
-        return worked
+        # Only sampling needs the host to have seen the tokens before, so grammars advance while the device computes.
+        if before:
+            self._await(*before)
+        if step.token_ids:
+            launched = step, self._runner.choose(step, hidden)
+            if self._plans_ahead:
+                self._under_way = launched
+            else:
+                self._await(*launched)
+        return bool(before or step.token_ids)
 
     def _await(self, step: Step, wait: Callable[[], Any]) -> None:
         choices, running = wait(), set(self._scheduler.running)
@@ -249,5 +255,5 @@ class Engine:
         broken, self._scheduler = self._scheduler, Scheduler(self._pages, self._limits)
         for request in (*broken.waiting, *(sequence.request for sequence in broken.running)):
             request.settle(RuntimeError(f"The engine's step failed: {cause!r}"))
-        self._under_way.clear()
+        self._under_way = None
         self._runner.recover()

@@ -90,20 +90,24 @@ class Runner:
         # Last, since on a GPU the compiler needs memory to time its kernels.
         self._pools = [self._empty_pool() for _ in range(config.layers)]
 
-    def run(self, step: Step) -> Callable[[], Any]:
-        """Start computing the step's KV. Calling the result waits, and gives the sampled sequences' `Choices`."""
+    def forward(self, step: Step) -> Array:
+        """Start computing the step's KV, and the last layer's output for the sequences that it samples."""
         size, forward = self._forwards.fitting(len(step.token_ids))
         slices, pad = self._pads.fitting(step.plan.slice_count)
         tokens, plan, rows = self._inputs(step, size, slices)
         plan = replace(plan, slices=pad(plan.slices))
         hidden, self._pools = forward(self._weights, self._pools, self._latest, tokens, plan, rows)
+        return hidden
+
+    def choose(self, step: Step, hidden: Array) -> Callable[[], Any]:
+        """Start sampling from that output. Calling the result waits, and gives the sequences' `Choices`."""
         if not step.sampled:
             return hidden.block_until_ready  # or the whole prefill would be queued, and could not be cancelled
-        requests = [(s.request.sampling, s.request.seed, s.tokens_placed) for s, _ in step.sampled]
-        chooser = self._choosers.get(None) or self._choosers[Options.of(requests, len(requests)).effort]
-        size, choose = chooser.fitting(len(requests))
+        size, _ = next(iter(self._choosers.values())).fitting(len(step.sampled))
+        options = Options.of([(s.request.sampling, s.request.seed, s.tokens_placed) for s, _ in step.sampled], size)
+        _, choose = (self._choosers.get(None) or self._choosers[options.effort]).fitting(size)
         choices: Choices
-        choices, self._latest = choose(self._head, hidden, Options.of(requests, size), self._steer(step, size))
+        choices, self._latest = choose(self._head, hidden, options, self._steer(step, size))
         return partial(jax.device_get, jax.copy_to_host_async(choices))
 
     def recover(self) -> None:
@@ -112,7 +116,10 @@ class Runner:
         self._pools = [self._empty_pool() if pool.is_deleted() else pool for pool in self._pools]
 
     def _steer(self, step: Step, size: int) -> Steer:
-        steered = [(row, s.request.steering) for row, (s, _) in enumerate(step.sampled) if s.request.steering]
+        requests = enumerate(sequence.request for sequence, _ in step.sampled)
+        steered = [
+            (row, request.steering) for row, request in requests if request.steering and not request.future.done()
+        ]
         if not steered:
             return self._no_steer[size]
         steer = Steer.none(*self._no_steer[size].bias.shape)

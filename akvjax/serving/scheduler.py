@@ -60,10 +60,9 @@ class Scheduler:
                 break
         return step
 
-    def can_plan_ahead(self, under_way: Step) -> bool:
-        """Whether the next step can be planned before this one's tokens are known: none steers, or may be preempted."""
-        roomy = self.cache.pages.unpinned > self.limits.tokens // PAGE + self.limits.requests
-        return roomy and not any(sequence.request.steering for sequence, _ in under_way.sampled)
+    def can_plan_ahead(self) -> bool:
+        """Whether the next step can be planned before this one's tokens are known: no request may be preempted."""
+        return self.cache.pages.unpinned > self.limits.tokens // PAGE + self.limits.requests
 
     def finish_step(self) -> None:
         for sequence in self.running:

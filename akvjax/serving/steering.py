@@ -38,7 +38,8 @@ class Steering:
 
     def write(self, bias: Float[np.ndarray, "vocab"], repeated: Bool[np.ndarray, "vocab"]) -> None:
         """Fill in this request's row of a `Steer`, which starts as zeros."""
-        repeated[list(self._seen)] = True
-        bias[list(self._offsets)] = list(self._offsets.values())
         if self._constraint:
-            np.copyto(bias, -np.inf, where=~self._constraint.allowed)
+            with np.errstate(divide="ignore"):  # 0 or minus infinity, several times as fast as a masked copy
+                np.log(self._constraint.allowed, out=bias, dtype=np.float32)
+        bias[list(self._offsets)] += list(self._offsets.values())
+        repeated[list(self._seen)] = True

@@ -8,7 +8,7 @@ import pytest
 import akvjax as akv
 from akvjax import History, Sampling
 from tests.oracles import history_of, random_steps
-from tests.tiny import assert_continues, fresh, lend, rolling
+from tests.tiny import VOCAB, assert_continues, fresh, lend, rolling
 
 
 def greedy(count):
@@ -20,22 +20,22 @@ def small_engine(model):
     return akv.Engine(model, max_total_tokens=192, max_running_requests=4, chunked_prefill_size=32)
 
 
-@pytest.fixture(params=[0, 1], ids=["in turn", "planning ahead"])
-def steps_ahead(request):
+@pytest.fixture(params=[False, True], ids=["in turn", "planning ahead"])
+def plans_ahead(request):
     return request.param
 
 
 @pytest.fixture
-def engine(engine, steps_ahead, monkeypatch):
-    monkeypatch.setattr(engine, "_steps_ahead", steps_ahead)
+def engine(engine, plans_ahead, monkeypatch):
+    monkeypatch.setattr(engine, "_plans_ahead", plans_ahead)
     yield engine
     while engine.step():
         pass
 
 
 @pytest.fixture
-def tight(small_engine, steps_ahead, monkeypatch):
-    monkeypatch.setattr(small_engine, "_steps_ahead", steps_ahead)
+def tight(small_engine, plans_ahead, monkeypatch):
+    monkeypatch.setattr(small_engine, "_plans_ahead", plans_ahead)
     yield from lend(small_engine)
 
 
@@ -195,16 +195,44 @@ def test_a_cancelled_request_gives_its_pages_back(model, engine, steps):
     assert_continues(model, history, engine.generate(history, greedy(2)))
 
 
+class Rising:
+    """Each token must be a little above the one before, so a mask that came a step late would show."""
+
+    last = 60
+
+    @property
+    def allowed(self):
+        assert self.last < 150, "The reply is complete."
+        return np.isin(np.arange(VOCAB), range(self.last + 1, self.last + 20))
+
+    def accept(self, token_id):
+        assert self.allowed[token_id]
+        self.last = token_id
+        return token_id >= 150
+
+
+def test_a_constrained_request_is_computed_ahead_too(roomy_engine, monkeypatch):
+    steps, forward = [], roomy_engine._runner.forward
+    monkeypatch.setattr(roomy_engine, "_plans_ahead", True)
+    monkeypatch.setattr(roomy_engine._runner, "forward", lambda step: steps.append(step.token_ids) or forward(step))
+    (reply,) = roomy_engine.wait([roomy_engine.submit(History().append([3, 4]), greedy(99), constraint=Rising())])
+    while roomy_engine.step():
+        pass
+    # ~0 stands for the token that the step before is choosing.
+    assert reply.finish_reason == "stop" and steps[1:] == [[~0]] * len(reply.tokens)
+
+
 def test_planning_ahead_changes_no_answer(roomy_engine, monkeypatch):
-    def answers(steps_ahead):
+    def answers(plans_ahead):
         roomy_engine.flush()
-        monkeypatch.setattr(roomy_engine, "_steps_ahead", steps_ahead)
+        monkeypatch.setattr(roomy_engine, "_plans_ahead", plans_ahead)
         random, futures = np.random.default_rng(0), []
-        for seed in range(40):  # they arrive while others run, and end by length, by a stop token or by a callback
+        for seed in range(40):  # they arrive while others run, and end by length, a stop token, a callback or a grammar
             options = {"max_tokens": int(random.integers(1, 30)), "stop_token_ids": range(seed, seed + 12)}
-            options |= {"seed": seed, "frequency_penalty": 0.5 * (seed % 9 == 0)}
+            options |= {"seed": seed, "frequency_penalty": 2 * (seed % 3 == 0), "temperature": 0.5}
             history = History().append(fresh(seed % 7, int(random.integers(1, 200))))
-            futures.append(roomy_engine.submit(history, Sampling(**options), lambda token: token.id > 290))
+            constraint = Rising() if seed % 4 == 1 else None
+            futures.append(roomy_engine.submit(history, Sampling(**options), lambda token: token.id > 290, constraint))
             for _ in range(random.integers(0, 4)):
                 roomy_engine.step()
                 roomy_engine.check()
@@ -215,9 +243,11 @@ def test_planning_ahead_changes_no_answer(roomy_engine, monkeypatch):
             pass
         return [future.result(timeout=0) for future in futures]
 
-    steps, run = [], roomy_engine._runner.run
-    monkeypatch.setattr(roomy_engine._runner, "run", lambda step: steps.append(min(step.token_ids) < 0) or run(step))
-    for ahead, in_turn in zip(answers(1), answers(0), strict=True):
+    steps, run = [], roomy_engine._runner.forward
+    monkeypatch.setattr(
+        roomy_engine._runner, "forward", lambda step: steps.append(min(step.token_ids) < 0) or run(step)
+    )
+    for ahead, in_turn in zip(answers(True), answers(False), strict=True):
         assert (ahead.token_ids, ahead.finish_reason) == (in_turn.token_ids, in_turn.finish_reason)
         np.testing.assert_allclose(ahead.logprobs, in_turn.logprobs, atol=1e-4)
     assert sum(steps) > 50
@@ -230,7 +260,7 @@ def test_an_interrupted_step_leaves_no_unwritten_entry_behind(model, engine, mon
     history = History().append(fresh(77, 60))
     future = engine.submit(history)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine._runner, "run", interrupt)
+        patch.setattr(engine._runner, "forward", interrupt)
         engine.step()
     assert "KeyboardInterrupt" in str(future.exception(timeout=0))
     assert_continues(model, history, engine.generate(history, greedy(2)))
@@ -259,7 +289,7 @@ def test_a_flush_empties_the_trie(engine):
     assert not engine._scheduler.cache.root.children
 
 
-def test_nothing_compiles_after_start_up(engine, compilations, steps_ahead):
+def test_nothing_compiles_after_start_up(engine, compilations, plans_ahead):
     random = np.random.default_rng(0)
     options = [{}, {"temperature": 0}, {"top_p": 0.5}, {"top_k": 3, "seed": 2**70}, {"min_p": 0.1, "top_logprobs": 20}]
     with compilations() as compiled:
@@ -269,5 +299,5 @@ def test_nothing_compiles_after_start_up(engine, compilations, steps_ahead):
                 engine.generate(histories, Sampling(max_tokens=3, **option))
     assert not compiled
     with compilations() as compiled:  # the recorder does see a compilation
-        akv.KVCache.empty(engine.config, 1234 + steps_ahead)
+        akv.KVCache.empty(engine.config, 1234 + plans_ahead)
     assert compiled

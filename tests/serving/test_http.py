@@ -156,8 +156,8 @@ def test_a_client_that_hangs_up_ends_its_request(url, engine, monkeypatch, strea
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
-    steps, run = [], engine._runner.run
-    monkeypatch.setattr(engine._runner, "run", lambda step: steps.append(time.sleep(0.01)) or run(step))
+    steps, run = [], engine._runner.forward
+    monkeypatch.setattr(engine._runner, "forward", lambda step: steps.append(time.sleep(0.01)) or run(step))
     body = json.dumps(BODY | {"max_tokens": 900, "ignore_eos": True, "stream": stream})
     head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
     with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as connection:

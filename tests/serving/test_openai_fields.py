@@ -123,8 +123,8 @@ def test_a_request_as_the_papers_agent_sends_it(send, engine, template):
 
 
 def test_choices_differ_repeat_with_a_seed_and_share_one_prefill(post, engine, monkeypatch):
-    drawn, steps, run = {"temperature": 1, "seed": 5, "ignore_eos": True}, [], engine._runner.run
-    monkeypatch.setattr(engine._runner, "run", lambda step: steps.append(len(step.token_ids)) or run(step))
+    drawn, steps, run = {"temperature": 1, "seed": 5, "ignore_eos": True}, [], engine._runner.forward
+    monkeypatch.setattr(engine._runner, "forward", lambda step: steps.append(len(step.token_ids)) or run(step))
     whole = post(n=3, **drawn).json()
     assert sum(steps) == whole["usage"]["prompt_tokens"] + 2 + 3 * 11
     assert (whole["usage"]["completion_tokens"], computed(whole["usage"])) == (36, whole["usage"]["prompt_tokens"])
