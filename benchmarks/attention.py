@@ -6,14 +6,13 @@ from functools import cache, partial
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from akvjax.attention import reference
-from akvjax.attention.backends import backend, default_backend
+from akvjax.attention.backends import backend, default_backend, operand_error, pool_width
 from akvjax.attention.plan import PAGE, Plan
 from benchmarks import timing
-from benchmarks.cases import K, Layer, Requests, pages_for, plan_of, segments, sixteen_bits, work_of
+from benchmarks.cases import K, Layer, Requests, pages_for, plan_of, segments, work_of
 from benchmarks.report import Figures
 from benchmarks.timing import normal
 
@@ -40,9 +39,7 @@ class Bench:
     def pool(self, layer: Layer, requests: Requests) -> jax.Array:
         # Few sizes, so that rows share compiled programs.
         pages = max(pages_for(requests) + 1, 256 if self.tiny else 16 * K)
-        # As wide as the engine's: the TPU kernel would pad a narrower pool, whole, in every call.
-        width = max(layer.dim, 128) if self.backend == "tpu" else layer.dim
-        return normal(2, layer.kv_heads, pages * PAGE, width, dtype=layer.dtype)
+        return normal(2, layer.kv_heads, pages * PAGE, pool_width(layer.dim), dtype=layer.dtype)
 
     def _step(self, layer: Layer) -> Callable[..., Any]:
         attend = jax.jit(partial(backend(self.backend), **layer.options()))
@@ -62,8 +59,7 @@ def check(layer: Layer, requests: Requests, bench: Bench) -> Figures:
         for attend in (backend(bench.backend), reference.attend)
     )
     error = float((np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())
-    # Queries, weights and results are each rounded to the pool's dtype, or to 16 bits if the pool has 8.
-    allowed = 10 * float(jnp.finfo(layer.dtype if jnp.finfo(layer.dtype).bits > 8 else sixteen_bits()).eps)
+    allowed = 10 * operand_error(layer.dtype)
     if not error <= allowed:
         raise ArithmeticError(
             f"a token is off by {error:.2g} of the reference's result, where {allowed:.2g} is allowed"

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from akvjax.attention.backends import sixteen_bits
 from akvjax.attention.plan import PAGE, TILE, Plan, PlanBuilder, slices_seen_by
 from akvjax.cache.history import History
 from akvjax.cache.timeline import Timeline
@@ -18,11 +18,6 @@ Requests = tuple[tuple[History, int], ...]
 """Each request's history, and how many of its last tokens are queries."""
 Segment = tuple[list[int], np.ndarray]
 """The slots of some queries, and the slices that they read."""
-
-
-def sixteen_bits() -> str:
-    """The dtype of this device's 16-bit pools."""
-    return "bfloat16" if jax.default_backend() == "tpu" else "float16"
 
 
 @dataclass(frozen=True)

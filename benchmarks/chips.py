@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -66,6 +67,10 @@ class Tpu:
 H100 = Gpu("H100", "hopper", "major: 9 feature_extension: ACCELERATED_FEATURES", 132, 228 * 1024)
 A800 = Gpu("A800", "ampere", "major: 8", 108, 164 * 1024)
 TPUS = [Tpu(f"TPU {generation}") for generation in ("v4", "v5e", "v5p", "v6e")]
+
+
+def has_cuda_plugin() -> bool:
+    return any(find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
 
 
 def abstract(tree: Any, mesh: Any) -> Any:

@@ -6,7 +6,6 @@ what must be installed.
 
 import argparse
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that a checkout runs with nothing installed
 
@@ -31,7 +31,7 @@ from akvjax.models.experts import Stack
 from akvjax.models.layout import layout
 from akvjax.rope import Rope
 from akvjax.serving import sizing
-from benchmarks import chips, presets, resources
+from benchmarks import chips, harness, presets, resources
 from benchmarks.chips import Gpu, Tpu
 from benchmarks.resources import Usage
 
@@ -70,12 +70,11 @@ def build(chip: Chip, function: Any, *arguments: Any) -> tuple[Any, list[Usage]]
         traced = function.trace(*arguments)
         traced.lower(lowering_platforms=("tpu",))
         return None, list(resources.on_tpu(traced.jaxpr))
-    with tempfile.TemporaryDirectory() as dumps:
-        os.environ["MOSAIC_GPU_DUMP_TO"] = dumps
+    with tempfile.TemporaryDirectory() as dumps, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dumps):
         return function.lower(*arguments).compile(), list(resources.on_gpu(Path(dumps), chip))
 
 
-def config_of(model: str, layers: int | None = 2) -> Config:
+def config_of(model: str, layers: int = 2) -> Config:
     return load_config(presets.folder(model, **({"num_hidden_layers": layers} if layers else {})))
 
 
@@ -115,7 +114,7 @@ def experts(chip: Gpu, model: str) -> Iterator[Usage]:
         yield from build(chip, jax.jit(products), *chips.abstract((stack, *inputs), mesh))[1]
 
 
-def step(chip: Chip, layers: int | None, model: str, devices: int, tokens: int, pool: str) -> Iterator[Usage]:
+def step(chip: Chip, layers: int, model: str, devices: int, tokens: int, pool: str) -> Iterator[Usage]:
     config = replace(config_of(model, layers), tp_size=devices)
     with chip.mesh(devices) as mesh:
         dtype, pack = sizing.pool_dtype(config, pool), packed if isinstance(chip, Gpu) else lambda model: model
@@ -136,32 +135,32 @@ def step(chip: Chip, layers: int | None, model: str, devices: int, tokens: int, 
         require(" conditional(" not in choose.as_text(), "the sampler has a branch, which the host would wait for")
 
 
-def cases(target: str, layers: int | None) -> dict[str, Case]:
-    *_, newest = all_chips = TARGETS[target]
+def cases(chip: Chip, layers: int) -> dict[str, Case]:
     table: dict[str, Case] = {}
-    for index, shape in enumerate(ATTENTION):
-        chip, (tokens, heads, kv_heads, dim, pool, rotary, window) = all_chips[index % len(all_chips)], shape
-        name = f"attention, {tokens} tokens, {heads}/{kv_heads} heads of {dim}, pool {pool}, rotary {rotary}"
-        table[f"{name}, window {window}, {chip.name}"] = partial(attention, chip, *shape)
-    if isinstance(newest, Gpu):
+    for shape in ATTENTION + [(256, 32, 8, 128, "float32", 1.0, None)] * isinstance(chip, Tpu):
+        name = "attention, {} tokens, {}/{} heads of {}, pool {}, rotary {}, window {}".format(*shape)
+        table[name] = partial(attention, chip, *shape)
+    if isinstance(chip, Gpu):
         models = "qwen3-30b-a3b", "gpt-oss-20b", "minimax-m2.7"
-        table |= {f"experts of {model}": partial(experts, newest, model) for model in models}
-    for model, devices, tokens, pool in STEPS:
-        name = f"step of {model}, {tokens} tokens, pool {pool}, {devices} x {newest.name}"
-        table[name] = partial(step, newest, layers, model, devices, tokens, pool)
-    return table
+        table |= {f"experts of {model}": partial(experts, chip, model) for model in models}
+    for shape in STEPS:
+        table["step of {}, tp {}, {} tokens, pool {}".format(*shape)] = partial(step, chip, layers, *shape)
+    return {f"{chip.name}: {name}": case for name, case in table.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=TARGETS, required=True)
-    parser.add_argument("--only", default="", metavar="PATTERN", help="the cases whose names match this expression")
+    parser.add_argument("--only", type=harness.pattern, default="", help="the cases whose names match this expression")
     parser.add_argument("--layers", type=int, default=2, help="of each model; 0 for all")
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    chosen = {k: v for k, v in cases(arguments.target, arguments.layers).items() if re.search(arguments.only, k)}
-    if not chosen:
-        parser.error(f"no case matches {arguments.only!r}")
+    if arguments.target != "tpu" and not chips.has_cuda_plugin():
+        plugin = " ".join(f"jax-cuda13-{part}=={jax.__version__}" for part in ("plugin", "pjrt"))
+        parser.error(f"a GPU needs jax's CUDA plugin: pip install {plugin} nvidia-cuda-nvcc nvidia-cuda-nvdisasm")
+    every = (case for chip in TARGETS[arguments.target] for case in cases(chip, arguments.layers).items())
+    if not (chosen := {name: case for name, case in every if arguments.only.search(name)}):
+        parser.error(f"no case matches {arguments.only.pattern!r}")
     faults = []
     for name, case in chosen.items():
         print(name, flush=True)

@@ -58,21 +58,26 @@ def run(groups: list[Group], targets: list[Target], unlike: Callable[[Rows], str
     deadline, groups = time.monotonic() + options.budget, _matching(groups, options.only)
     names = [name for group in groups for name in (group.name, *group.rows)]
     settings = {name: value for name, value in vars(options).items() if name != "output"}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
     report = Report(options.output, settings, names, targets, unlike)
     for group in groups:
         _measure(group, report, deadline)
     return report.conclude()
 
 
-def _matching(groups: list[Group], pattern: str) -> list[Group]:
+def pattern(text: str) -> re.Pattern[str]:
     try:
-        matches = re.compile(pattern).search
+        return re.compile(text)
     except re.error as error:
-        raise SystemExit(f"--only {pattern!r} is not a regular expression: {error}.") from error
+        raise SystemExit(f"--only {text!r} is not a regular expression: {error}.") from error
+
+
+def _matching(groups: list[Group], text: str) -> list[Group]:
+    matches = pattern(text).search
     chosen = [replace(group, rows={name: row for name, row in group.rows.items() if matches(name)}) for group in groups]
     if not any(group.rows for group in chosen):
         names = "\n".join(name for group in groups for name in group.rows)
-        raise SystemExit(f"--only {pattern!r} matches none of the rows, which are:\n{names}")
+        raise SystemExit(f"--only {text!r} matches none of the rows, which are:\n{names}")
     return [group for group in chosen if group.rows]
 
 

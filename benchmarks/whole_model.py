@@ -10,12 +10,11 @@ import jax
 import numpy as np
 
 import akvjax as akv
-from akvjax.attention.backends import BACKENDS
+from akvjax.attention.backends import BACKENDS, sixteen_bits
 from akvjax.models import checks
 from akvjax.models.capacity import take_most_of_each_card
 from akvjax.models.checkpoint import load_config
 from benchmarks import presets, timing
-from benchmarks.cases import sixteen_bits
 from benchmarks.harness import Skip
 from benchmarks.report import Figures
 

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from benchmarks import chips, compile_kernels, resources
 
 
 def needs_the_plugin():
-    if not any(find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+    if not chips.has_cuda_plugin():
         pytest.skip("Compiling for a GPU needs jax's CUDA plugin.")
 
 
@@ -56,6 +55,15 @@ def test_a_decoding_layer_takes_four_launches():
         return len(re.findall(r" (?:fusion|custom-call|copy)\(", program[program.index("ENTRY") :]))
 
     assert launches(3) - launches(2) <= 4
+
+
+@pytest.mark.parametrize("chip", [chips.TPUS[0], pytest.param(chips.H100, marks=pytest.mark.compile)])
+def test_kernels_build_in_sixty_four_bit_mode(chip):
+    if chip is chips.H100:
+        needs_the_plugin()
+    with jax.enable_x64(True):
+        (usage,) = compile_kernels.attention(chip, 8, 6, 2, 64, "auto", 1.0, 100)
+    assert not usage.faults
 
 
 def test_only_spills_in_the_innermost_loop_of_products_count():

@@ -58,8 +58,11 @@ def choose(name: str, check: Callable[[str], None], device: Any) -> str:
         raise InputError(f"There is no attention back end {name!r}. Choose auto, {', '.join(BACKENDS)}.")
     wanted = default_backend(device) if name == "auto" else name
     try:
+        if wanted not in ("reference", default_backend(device)):
+            raise ValueError(f"it is not for this {device.device_kind}")
         if wanted != "reference":
-            check(wanted)
+            with jax.default_device(device), jax.debug_nans(False):  # checks put NaN where nothing should be read
+                check(wanted)
     except Exception as error:
         if name != "auto":
             raise InputError(f"The {name} back end cannot be used: {error}. Choose auto or reference.") from error
@@ -95,9 +98,19 @@ def check_attention(
     require_close(found, expected, max(1e-4, 10 * operand_error(dtype)), "attention")  # a fault is off by about 1
 
 
+def sixteen_bits() -> str:
+    """The most exact 16-bit dtype that this device multiplies in."""
+    return "bfloat16" if jax.default_backend() == "tpu" else "float16"
+
+
+def pool_width(dim: int) -> int:
+    """The length of a row. A TPU copies 128 entries at a time, and would have to pad a narrower pool at each step."""
+    return max(dim, 128) if jax.default_backend() == "tpu" else dim
+
+
 def operand_error(dtype: DTypeLike) -> float:
-    """Tensor cores round queries and weights to the pool's dtype, or to float16 if the pool has 8 bits."""
-    return float(jnp.finfo(dtype if jnp.finfo(dtype).bits > 8 else jnp.float16).eps)
+    """Matrix units round queries and weights to the pool's dtype, or to 16 bits if the pool has 8."""
+    return float(jnp.finfo(dtype if jnp.finfo(dtype).bits > 8 else sixteen_bits()).eps)
 
 
 def require_close(found: ArrayLike, expected: ArrayLike, tolerance: float, what: str) -> None:

@@ -19,6 +19,8 @@ PAGE = 16
 """Slots in a page. Padding is written to page 0, so a pool that is written to holds no entries there."""
 TILE = 64
 """The most queries in a tile, the piece of a segment that a kernel takes at once."""
+WIDEST_WINDOW = 2**30
+"""Beyond any model's positions, yet small enough for sums with it to fit in 32 bits."""
 
 # The columns of `Plan.slices`, then those of `Plan.tiles`.
 SLOT, LENGTH, POSITION, SHIFT = range(4)

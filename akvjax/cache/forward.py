@@ -80,7 +80,7 @@ def replay(
         builder.add(slots[start:stop].tolist(), slices_seen_by(timeline, stop - 1, slots))
     reach = _bucket(max((stop - first for _, _, first, stop in builder.tiles), default=0), least=32)
     plan = builder.build(size, _bucket(len(builder.tiles), least=4), _bucket(builder.slice_count, least=256), reach)
-    attend = Partial(attention_for(model, attention_backend, count), plan=jax.device_put(plan))
+    attend = Partial(attention_for(model, attention_backend, plan), plan=jax.device_put(plan))
     real = np.arange(size) < count
     hidden, entries = model(padded(history.tokens, size), real, slots, attend, [None] * config.layers)
 

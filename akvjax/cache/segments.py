@@ -11,24 +11,36 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from akvjax.attention import backends
-from akvjax.attention.plan import Plan
+from akvjax.attention.plan import QUERIES, Plan
 from akvjax.cache.kvcache import is_traced
 from akvjax.models.checks import check_backend
 from akvjax.models.config import Config
 from akvjax.models.decoder import Decoder
 
-_LONG = 1024  # tokens: on a CPU, fewer would not repay the time that Numba takes to start
+_LEAST_CPU_TOKENS = 1024  # fewer would not repay the time that Numba takes to start
+_MOST_GPU_TILES = 2**14  # each takes a whole slab of results, and their schedule compares every pair
 
 
-def attention_for(model: Decoder, asked: str, tokens: int) -> Callable[..., Any]:
+def attention_for(model: Decoder, asked: str, plan: Plan) -> Callable[..., Any]:
     """What each layer calls, with `plan=`. The state that it gives is the new keys and values, in float32."""
-    weight, config = model.norm.scale, model.config
+    weight = model.norm.scale
     device = jax.devices()[0] if is_traced(weight) else next(iter(jnp.asarray(weight).devices()))
-    futile = {"cpu": tokens < _LONG, "gpu": config.dtype == "float32"}.get(device.platform, False)
-    # The compiler cannot split a kernel over the devices of a model that the user has sharded.
-    if asked == "auto" and (futile or jax.typeof(weight).sharding.mesh.size > 1):
+    if asked == "auto" and not _suits_a_kernel(model, plan, device.platform):
         asked = "reference"
-    return _checked(asked, config, device)
+    return _checked(asked, model.config, device)
+
+
+def _suits_a_kernel(model: Decoder, plan: Plan, platform: str) -> bool:
+    if platform == "cpu" and plan.tiles[:, QUERIES].sum() < _LEAST_CPU_TOKENS:
+        return False
+    if platform == "gpu" and (model.config.dtype == "float32" or len(plan.tiles) > _MOST_GPU_TILES):
+        return False
+    # The compiler cannot split a kernel over devices, and nothing in a trace says which devices it is for. Nor can a
+    # program be exported with the CPU's kernel, which it calls by address.
+    if is_traced(jnp.add(0, 0)):
+        return platform != "cpu" and jax.device_count() == 1
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(model))
+    return all(mesh.size <= 1 for mesh in meshes)
 
 
 @cache

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from akvjax.attention.plan import WIDEST_WINDOW
 from akvjax.errors import InputError
 from akvjax.models.config import Config, Mixture
 from akvjax.models.formats import FP8_BLOCK, MXFP4_BLOCK
@@ -177,6 +178,7 @@ def _windows(source: Json) -> tuple[int | None, ...]:
     family, layers = source["model_type"], range(source["num_hidden_layers"])
     sliding = family != "llama" and source.get("use_sliding_window")
     window = source.get("sliding_window", 4096) if sliding else None
+    window = window and min(window, WIDEST_WINDOW)
     if kinds := source.get("layer_types"):
         if len(kinds) != len(layers):
             raise InputError(f"layer_types has {len(kinds)} entries for {len(layers)} layers. Give one for each.")

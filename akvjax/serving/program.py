@@ -9,13 +9,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 from jaxtyping import Array, DTypeLike, Float, Int
 
+from akvjax.attention.backends import pool_width
 from akvjax.attention.plan import PAGE, Plan
 from akvjax.attention.reference import Pool
 from akvjax.models.config import Config
 from akvjax.models.decoder import Decoder
 from akvjax.models.parallel import SPLIT
 from akvjax.serving.sampler import Choices, Effort, Options, Steer, sample
-from akvjax.serving.sizing import pool_width
 
 WHOLE = PartitionSpec()
 """What every device has all of. The plan is such: it speaks of slots, and each device has its own heads of each."""
@@ -23,7 +23,7 @@ WHOLE = PartitionSpec()
 
 def pool_shape(config: Config, mesh: Mesh, pages: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """One layer's pool: each device's `Pool`, joined as the weights are."""
-    shape = 2 * config.tp_size, config.own_heads[1], (pages + 1) * PAGE, pool_width(config)
+    shape = 2 * config.tp_size, config.own_heads[1], (pages + 1) * PAGE, pool_width(config.head_dim)
     return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, SPLIT))
 
 

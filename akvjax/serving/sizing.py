@@ -1,10 +1,10 @@
 """The pool's dtype, and its size: what the weights and a step leave of each device's memory."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import DTypeLike
 
+from akvjax.attention.backends import pool_width, sixteen_bits
 from akvjax.attention.plan import PAGE
 from akvjax.errors import InputError
 from akvjax.models.capacity import Memory, require_room, weight_bytes
@@ -20,27 +20,18 @@ _DEVICE_SHARE, _HOST_SHARE, _HOST_TOKENS = 0.9, 0.5, 65_536
 
 
 def pool_dtype(config: Config, dtype: DTypeLike) -> np.dtype:
-    """By default float16 for any 16-bit model: entries need bfloat16's range less than they need three more bits.
-
-    A TPU has no float16.
-    """
+    """By default float16 where there is one: entries need bfloat16's range less than they need three more bits."""
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name == "auto":
-        narrow = "bfloat16" if jax.default_backend() == "tpu" else "float16"
-        return jnp.dtype("float32" if config.dtype == "float32" else narrow)
+        return jnp.dtype("float32" if config.dtype == "float32" else sixteen_bits())
     if (name := (POOL_DTYPES | _POOL_ALIASES).get(name, name)) not in POOL_DTYPES.values():
         raise InputError(f"There is no KV cache dtype {name!r}. Choose auto, {', '.join(POOL_DTYPES)}.")
     return jnp.dtype(name)
 
 
-def pool_width(config: Config) -> int:
-    """The length of a row. A TPU copies 128 entries at a time, and would have to pad a narrower pool at each step."""
-    return max(config.head_dim, 128) if jax.default_backend() == "tpu" else config.head_dim
-
-
 def slot_bytes(config: Config, dtype: np.dtype) -> int:
     """On each device."""
-    return 2 * config.layers * config.own_heads[1] * pool_width(config) * dtype.itemsize
+    return 2 * config.layers * config.own_heads[1] * pool_width(config.head_dim) * dtype.itemsize
 
 
 def step_bytes(config: Config, tokens: int, requests: int) -> int:

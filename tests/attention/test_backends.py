@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from akvjax.attention.backends import BACKENDS, check_attention, default_backend
-from akvjax.attention.plan import PlanBuilder
+from akvjax.attention.plan import WIDEST_WINDOW, PlanBuilder
 from akvjax.rope import Rope
 from tests.attention import cases
 from tests.attention.cases import edited, mixed_batch, plain
@@ -129,6 +129,11 @@ def test_with_nothing_to_write_the_pool_is_only_read(name, attend, make_case):
     case = make_case([(edited(2, 50), 50)])
     case.inputs[1:], case.pool = (array[:0] for array in case.inputs[1:]), case.expected_pool
     case.plan = replace(case.plan, slots=case.plan.slots[:0])
+    assert_right(name, attend, case)
+
+
+def test_the_widest_window_hides_nothing(name, attend, make_case):
+    case = make_case([(edited(2, 50), 9)], window=WIDEST_WINDOW)
     assert_right(name, attend, case)
 
 

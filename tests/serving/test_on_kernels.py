@@ -58,7 +58,7 @@ def test_replay_picks_the_devices_kernel_and_equals_the_reference(tmp_path, monk
     with running(name) as attend:
         kernel, others = mock.Mock(wraps=attend), backends.backend
         monkeypatch.setattr(backends, "default_backend", lambda device: name)
-        monkeypatch.setattr(segments, "_LONG", 0)
+        monkeypatch.setattr(segments, "_LEAST_CPU_TOKENS", 0)
         monkeypatch.setattr(segments, "_checked", segments._checked.__wrapped__)
         monkeypatch.setattr(segments, "check_backend", lambda *_: None)
         monkeypatch.setattr(backends, "backend", lambda wanted: kernel if wanted == name else others(wanted))

@@ -17,10 +17,11 @@ from jaxtyping import Array
 
 from akvjax.attention.ampere.stages import BAND, Cursor, Stages, in_rows, shared_memory
 from akvjax.attention.mosaic.launch import Operands
-from akvjax.attention.mosaic.schedule import JOB_ROWS, NEVER, SLAB, Job
+from akvjax.attention.mosaic.schedule import JOB_ROWS, SLAB, Job
 from akvjax.attention.mosaic.softmax import MATRIX, Softmax, masked, swizzled
 from akvjax.attention.mosaic.walk import Ref, Step
 from akvjax.attention.plan import PAGE
+from akvjax.cache.timeline import NEVER
 
 _BLOCK_BYTES = 80 * 1024  # a multiprocessor has 164 KiB of shared memory, and keeps 1 KiB for each block
 

@@ -10,10 +10,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from akvjax.attention.mosaic.launch import Operands
-from akvjax.attention.mosaic.schedule import NEVER, Job
+from akvjax.attention.mosaic.schedule import Job
 from akvjax.attention.mosaic.softmax import swizzled
 from akvjax.attention.mosaic.walk import Ref, Step
 from akvjax.attention.plan import PAGE
+from akvjax.cache.timeline import NEVER
 
 BAND = 32
 """The columns that are swizzled together. A copy takes at least four tiles of 8 rows, and a page has two in a band."""

@@ -16,10 +16,11 @@ from jaxtyping import Array
 
 from akvjax.attention.hopper.pipeline import BAND, KEYS, STEP, Pipeline, Ring
 from akvjax.attention.mosaic.launch import Operands
-from akvjax.attention.mosaic.schedule import JOB_ROWS, NEVER, SLAB, Job
+from akvjax.attention.mosaic.schedule import JOB_ROWS, SLAB, Job
 from akvjax.attention.mosaic.softmax import PER_COLUMN, Softmax, masked, read, swizzled
 from akvjax.attention.mosaic.walk import Ref, Step
 from akvjax.attention.plan import PAGE
+from akvjax.cache.timeline import NEVER
 
 _SCORERS = JOB_ROWS // SLAB
 _RING_BYTES = 192 * 1024

@@ -15,10 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from akvjax.attention.mosaic.launch import Operands
-from akvjax.attention.mosaic.schedule import NEVER, SLAB
+from akvjax.attention.mosaic.schedule import SLAB
 from akvjax.attention.mosaic.softmax import MATRIX, across
 from akvjax.attention.mosaic.walk import Ref, Step
 from akvjax.attention.plan import PAGE
+from akvjax.cache.timeline import NEVER
 
 STEP = 8
 """The most slices in a step."""

@@ -83,7 +83,8 @@ class Kernel:
             raise ValueError(f"{takes} a rotary width that is a multiple of 16, not {rope.width}")
         blocks = blocks or self.blocks_per_multiprocessor * multiprocessors()
         pool = reference.write(pool, key, value, jnp.asarray(plan.slots))
-        return _read(self, query, pool, plan, sinks, rope, window, blocks), pool
+        with jax.enable_x64(False):  # a kernel's integers have 32 bits
+            return _read(self, query, pool, plan, sinks, rope, window, blocks), pool
 
 
 # Jitted so that the kernel is traced and lowered once for all of a model's layers.

@@ -15,12 +15,11 @@ from jaxtyping import Array, Float, Int
 
 from akvjax.attention.plan import LENGTH, PAGE, POSITION, SHIFT, Plan
 from akvjax.attention.reference import HIDDEN
+from akvjax.cache.timeline import NEVER
 
 SLAB = 64
 """The rows of one product by a warpgroup."""
 JOB_ROWS = 2 * SLAB
-NEVER = 2**30
-"""A position that no query reaches."""
 
 _NOWHERE = -1
 # Merging has a static shape: it costs the same whether or not anything was split.

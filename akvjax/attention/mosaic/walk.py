@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from akvjax.attention.mosaic.schedule import NEVER, Job, Work
+from akvjax.attention.mosaic.schedule import Job, Work
 from akvjax.attention.plan import LENGTH, PAGE, POSITION, SHIFT, SLOT
+from akvjax.cache.timeline import NEVER
 
 Ref = Any
 

@@ -45,7 +45,8 @@ def attend(
     if heads % kv_heads:
         raise ValueError(f"the TPU kernel takes equally many query heads for each KV head, not {heads} for {kv_heads}")
     pool = reference.write(pool, key, value, jnp.asarray(plan.slots))
-    return _read(query, pool, plan, sinks, rope, window), pool
+    with jax.enable_x64(False):  # a kernel's integers have 32 bits
+        return _read(query, pool, plan, sinks, rope, window), pool
 
 
 # Jitted so that the kernel is traced and lowered once for all of a model's layers.
@@ -60,7 +61,7 @@ def _read(
 ) -> Float[Array, "token head dim"]:
     (tokens, heads, dim), kv_heads = query.shape, pool.shape[1]
     group, at_once = heads // kv_heads, max(n for n in range(1, _MOST_KV_HEADS + 1) if kv_heads % n == 0)
-    most_tokens = min(_MOST_ROWS, _MOST_ROWS_OF_ALL_HEADS // at_once) // group
+    most_tokens = min(_MOST_ROWS, _MOST_ROWS_OF_ALL_HEADS // at_once // pl.cdiv(pool.dtype.itemsize, 2)) // group
     block = SUBLANES * max(1, min(most_tokens // SUBLANES, pl.cdiv(tokens, SUBLANES)))
     blocks, rows = pl.cdiv(tokens, block), block * group
 

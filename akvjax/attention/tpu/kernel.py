@@ -202,7 +202,8 @@ class _Visitor:
         # In rows rather than tokens, which spares a division.
         distance = row(STEP * PAGE) - offsets * self.group
         visible = is_own(STEP * PAGE) & (distance >= 0)
-        visible &= True if self.window is None else distance < self.window * self.group
+        if self.window is not None:
+            visible &= distance < min(self.window * self.group, NEVER)
 
         # A decode's products are short, so its heads are unrolled to overlap.
         @pl.loop(0, refs.queries.shape[0], unroll=self.rows.size < LANES)
