@@ -45,6 +45,7 @@ def groups(options: argparse.Namespace) -> list[Group]:
 
     kernels = {f"check attention, {name}": partial(check, layer, mixed) for name, layer in formats.items()}
     kernels |= {f"check experts, {name}": partial(whole_model.check_experts, EXPERTS[name], tiny) for name in EXPERTS}
+    as_a800 = {f"as an A800, {name}": row for name, row in kernels.items()}
     kernels |= {"copy": peers.copy} | {f"decode {n}K": partial(attend, qwen, decode(n)) for n in LENGTHS}
     kernels |= {
         "decode 4 x 100 shifted runs": partial(attend, qwen, ((shifted, 1),) * 4),
@@ -83,6 +84,7 @@ def groups(options: argparse.Namespace) -> list[Group]:
         Group("start the kernels", bench, kernels, row_limit=90),
         Group("start the engine", partial(whole_model.start, options, 32), engine, start_limit=300),
         Group("start torch", partial(peers.start_torch, tiny), {"restore 96K, flex_attention": flex}, row_limit=120),
+        Group("start as an A800", partial(Bench.start_as_a800, tiny), as_a800, row_limit=90),
         Group("start the kernels again", bench, more),
     ]
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Self
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from akvjax.attention.backends import backend, default_backend, operand_error, p
 from akvjax.attention.plan import PAGE, Plan
 from benchmarks import timing
 from benchmarks.cases import K, Layer, Requests, pages_for, plan_of, segments, work_of
+from benchmarks.harness import Skip
 from benchmarks.report import Figures
 from benchmarks.timing import normal
 
@@ -30,6 +32,14 @@ class Bench:
     def start(cls, name: str, tiny: bool) -> tuple[Self, Figures]:
         device, bench = timing.device(small=tiny), cls(name, tiny)
         return bench, device | {"backend": bench.backend}
+
+    @classmethod
+    def start_as_a800(cls, tiny: bool) -> tuple[Self, Figures]:
+        """An H100 has the A800's instructions too, so it can tell whether that card's kernels are right."""
+        if jax.default_backend() != "gpu" or default_backend(jax.devices()[0]) != "hopper":
+            raise Skip("only an H100 stands in for an A800")
+        mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (8, 0)).start()  # for the process's life
+        return cls.start("ampere", tiny)
 
     def layers(self, requests: Requests) -> tuple[int, int]:
         """The layers of a pass, which share its schedule, and the pools that they take turns with to defeat the L2."""

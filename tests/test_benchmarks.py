@@ -45,7 +45,7 @@ def test_the_tiny_accelerator_benchmark(tmp_path):
     rows, targets = report["rows"], report["targets"]
     assert status == 0, printed
     absent = {"torch": "torch", "flex_attention": "torch", "paged": "jax.experimental.pallas.ops.gpu.paged_attention"}
-    excused = [word for word, module in absent.items() if not find_spec(module)]
+    excused = ["A800", *(word for word, module in absent.items() if not find_spec(module))]
     for name, figures in rows.items():
         assert ("skipped" in figures) == any(word in name for word in excused), name
     assert 0 < rows["check attention, 8 bits"]["relative error"] < 1e-4
