@@ -80,15 +80,21 @@ def check_attention(
     rope: Rope,
     window: int | None,
     sinks: bool = False,
+    context: int = 256,
 ) -> None:
-    """Raise unless `attend` equals the reference on a small batch of prefill, restore and decode."""
+    """Raise unless `attend` equals the reference on a small prefill and restore, and a decode over `context` keys."""
     history = History().append([0] * 70).drop(range(5, 23)).repos().append([0] * 20).drop([40]).append([0])
     timeline, builder, slots = Timeline(history), PlanBuilder(), np.arange(len(history)) + PAGE + 3
     for start, stop in timeline.segments(len(history)):
         builder.add(slots[start:stop].tolist(), slices_seen_by(timeline, stop - 1, slots))
-    plan, random = builder.build(tokens=128, tiles=6, slices=32), np.random.default_rng(0)
+    slots, random = 8 * PAGE + np.arange(context), np.random.default_rng(0)
+    builder.add(slots[-1:].tolist(), slices_seen_by(Timeline(History().append([0] * context)), context - 1, slots))
+    # Noise of a prime period is quicker to make than fresh numbers. The small segments' pages start as NaN.
+    pool = np.resize(random.standard_normal(65_537).astype(dtype), (2, kv_heads, 8 * PAGE + context, dim))
+    pool[:, :, : 8 * PAGE] = np.nan
     inputs: list[Any] = [random.standard_normal((128, n, dim), np.float32) for n in (heads, kv_heads, kv_heads)]
-    inputs += np.full((2, kv_heads, 8 * PAGE, dim), np.nan, dtype), plan
+    inputs[0][len(history)] *= 3  # so that a few keys stand out: a mean of thousands is near zero, right or wrong
+    inputs += pool, builder.build(tokens=128, tiles=6, slices=builder.slice_count)
     logits: Any = np.linspace(-1, 4, heads, dtype=np.float32) if sinks else None
     # Compiled ahead, so that they give values even if the caller is being traced.
     found, expected = (

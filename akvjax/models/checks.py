@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import DTypeLike
 
 from akvjax.attention.backends import backend, check_attention, require_close
+from akvjax.attention.plan import PAGE
 from akvjax.models.config import Config
 from akvjax.models.experts import Experts
 from akvjax.models.layout import layout
@@ -20,9 +21,12 @@ _call = jax.jit(lambda part, *inputs: part(*inputs))
 
 
 def check_backend(name: str, config: Config, pool_dtype: DTypeLike) -> None:
+    heads, kv_heads = config.own_heads
+    # On an accelerator, enough keys for every thread block to go round its ring of stages.
+    context = 256 if name == "cpu" else 2**14 // kv_heads * PAGE
     for window in set(config.windows):
-        shapes = *config.own_heads, config.head_dim
-        check_attention(backend(name), *shapes, pool_dtype, config.rope, window, config.sinks)
+        layer = heads, kv_heads, config.head_dim, pool_dtype, config.rope, window, config.sinks
+        check_attention(backend(name), *layer, context)
 
 
 def check_product(config: Config, pack: Pack) -> None:

@@ -116,10 +116,9 @@ class Runner:
         self._pools = [self._empty_pool() if pool.is_deleted() else pool for pool in self._pools]
 
     def _steer(self, step: Step, size: int) -> Steer:
+        # A request may have ended since the step was planned, and then its constraint has nothing to allow.
         requests = enumerate(sequence.request for sequence, _ in step.sampled)
-        steered = [
-            (row, request.steering) for row, request in requests if request.steering and not request.future.done()
-        ]
+        steered = [(row, it.steering) for row, it in requests if it.steering and not it.future.done()]
         if not steered:
             return self._no_steer[size]
         steer = Steer.none(*self._no_steer[size].bias.shape)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from akvjax.attention import reference
 from akvjax.attention.backends import BACKENDS, check_attention, default_backend
-from akvjax.attention.plan import WIDEST_WINDOW, PlanBuilder
+from akvjax.attention.plan import SLOT, WIDEST_WINDOW, PlanBuilder
 from akvjax.rope import Rope
 from tests.attention import cases
 from tests.attention.cases import edited, mixed_batch, plain
@@ -162,3 +163,13 @@ def test_random_plans(name, attend, make_case, seed):
 )
 def test_each_device_gets_its_kernel(platform, capability, expected):
     assert default_backend(SimpleNamespace(platform=platform, compute_capability=capability)) == expected
+
+
+def test_the_start_up_check_notices_a_fault_deep_in_a_long_context():
+    def rereads_earlier_pages(query, key, value, pool, plan, **options):
+        late = np.arange(len(plan.slices) - 40, len(plan.slices) - 1)
+        slices = plan.slices.at[late, SLOT].set(plan.slices[late - 100, SLOT])
+        return reference.attend(query, key, value, pool, replace(plan, slices=slices), **options)
+
+    with pytest.raises(ArithmeticError, match="off by"):
+        check_attention(rereads_earlier_pages, 8, 2, 64, jnp.bfloat16, Rope((1.0,) * 32), None, context=2**13)

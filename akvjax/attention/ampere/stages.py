@@ -22,6 +22,7 @@ _STAGE_BYTES = 16 * 1024
 
 
 def step_for(dim: int) -> int:
+    """The slices whose 16-bit keys and values fill a stage."""
     return _STAGE_BYTES // (2 * PAGE * dim * 2)
 
 
@@ -71,10 +72,8 @@ class Stages:
         cursor, stage = self._request(cursor), self.ring.at[lax.rem(step.number, self.ring.shape[0])]
         if self.widened is not None:
             self.widened[...], stage = widen(stage), self.widened
-        keys, values = (
-            stage.at[pl.ds(0, stage.shape[0] // 2)],
-            stage.at[pl.ds(stage.shape[0] // 2, stage.shape[0] // 2)],
-        )
+        half = stage.shape[0] // 2
+        keys, values = stage.at[pl.ds(0, half)], stage.at[pl.ds(half, half)]
         pl.when(~step.whole)(lambda: self._zero_dead(step, values))
         return keys, values, cursor
 
