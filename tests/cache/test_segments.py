@@ -72,6 +72,7 @@ def test_a_long_replay_can_be_exported(model):
     np.testing.assert_allclose(exported.call(), last_logits(model, "auto", long), atol=5e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transform",
     [
