@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Self
-from unittest import mock
 
 import jax
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from akvjax.attention import reference
 from akvjax.attention.backends import backend, default_backend, operand_error, pool_width
 from akvjax.attention.plan import PAGE, Plan
-from benchmarks import timing
+from benchmarks import chips, timing
 from benchmarks.cases import K, Layer, Requests, pages_for, plan_of, segments, work_of
 from benchmarks.harness import Skip
 from benchmarks.report import Figures
@@ -38,7 +37,7 @@ class Bench:
         """An H100 has the A800's instructions too, so it can tell whether that card's kernels are right."""
         if jax.default_backend() != "gpu" or default_backend(jax.devices()[0]) != "hopper":
             raise Skip("only an H100 stands in for an A800")
-        mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (8, 0)).start()  # for the process's life
+        chips.as_a800().start()  # for the process's life
         return cls.start("ampere", tiny)
 
     def layers(self, requests: Requests) -> tuple[int, int]:

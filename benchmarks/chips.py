@@ -28,6 +28,7 @@ POOL_PAGES, REQUESTS = 2**16, 32
 @dataclass(frozen=True)
 class Gpu:
     name: str
+    target: str
     backend: str
     capability: str
     multiprocessors: int
@@ -64,9 +65,14 @@ class Tpu:
             yield mesh
 
 
-H100 = Gpu("H100", "hopper", "major: 9 feature_extension: ACCELERATED_FEATURES", 132, 228 * 1024)
-A800 = Gpu("A800", "ampere", "major: 8", 108, 164 * 1024)
+H100 = Gpu("H100", "sm_90a", "hopper", "major: 9 feature_extension: ACCELERATED_FEATURES", 132, 228 * 1024)
+A800 = Gpu("A800", "sm_80", "ampere", "major: 8", 108, 164 * 1024)
 TPUS = [Tpu(f"TPU {generation}") for generation in ("v4", "v5e", "v5p", "v6e")]
+
+
+def as_a800() -> Any:
+    """A patch under which Mosaic uses the A800's instructions. An H100 has them too, so it can run those kernels."""
+    return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (8, 0))
 
 
 def has_cuda_plugin() -> bool:

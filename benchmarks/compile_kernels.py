@@ -29,9 +29,9 @@ from akvjax.models.checkpoint import load_config
 from akvjax.models.config import Config
 from akvjax.models.experts import Stack
 from akvjax.models.layout import layout
-from akvjax.rope import Rope
 from akvjax.serving import sizing
 from benchmarks import chips, harness, presets, resources
+from benchmarks.cases import Layer
 from benchmarks.chips import Gpu, Tpu
 from benchmarks.resources import Usage
 
@@ -53,7 +53,7 @@ ATTENTION = [
 STEPS = [
     ("qwen3-8b", 1, 8, "auto"),
     ("gpt-oss-20b", 1, 8192, "auto"),
-    ("gpt-oss-20b", 4, 1, "fp8_e5m2"),
+    ("gpt-oss-120b", 4, 1, "fp8_e5m2"),
     ("qwen3-30b-a3b", 8, 32, "auto"),
     ("minimax-m2.7", 4, 512, "fp8_e4m3"),
 ]
@@ -81,8 +81,8 @@ def config_of(model: str, layers: int = 2) -> Config:
 def attention(
     chip: Chip, tokens: int, heads: int, kv_heads: int, dim: int, pool: str, rotary: float, window: int | None
 ) -> Iterator[Usage]:
-    rope = Rope.from_parameters({"rope_theta": 1e6, "partial_rotary_factor": rotary}, dim)
-    attend = partial(backend(chip.backend), rope=rope, window=window, sinks=np.ones(heads, "f4") if window else None)
+    layer = Layer(heads, kv_heads, dim, window=window, sinks=bool(window), rotary=rotary)
+    attend = partial(backend(chip.backend), **layer.options())
     with chip.mesh() as mesh:
         dtype = sizing.pool_dtype(config_of("qwen3-8b"), pool)
         inputs = [jax.ShapeDtypeStruct((tokens, count, dim), np.float32) for count in (heads, kv_heads, kv_heads)]
@@ -128,7 +128,7 @@ def step(chip: Chip, layers: int, model: str, devices: int, tokens: int, pool: s
         scratch, room = memory.temp_size_in_bytes, sizing.step_bytes(config, tokens, chips.REQUESTS)
         yield Usage("the step", f"{scratch:,} bytes of scratch", [])
         require(memory.alias_size_in_bytes == pool_bytes, "the pool is not updated in place")
-        require(scratch < 2**25 + tokens * 2**19, "something large is copied")
+        require(scratch < 2**24 + tokens * 2**19, "something large is copied")
         require(scratch + choose.memory_analysis().temp_size_in_bytes < room, "it needs more than sizing leaves it")
         wanted = ["all-reduce"] * chips.all_reduces(config)
         require([kind for _, kind in chips.collectives(forward)] == wanted, "its collectives are not as designed")

@@ -33,8 +33,9 @@ def on_gpu(dumps: Path, chip: Gpu) -> Iterator[Usage]:
         most = chip.shared_memory // 2 - 2 * _KIB if attention == "ampere" else chip.shared_memory - _KIB
         faults = {
             "it spills in an inner loop": in_loop,
-            # Its loader's and tidier's loops have no products, but set the pace as much.
-            "it spills": attention == "hopper" and spilt,
+            # Only Ampere's attention, which takes every register, may keep a few addresses in memory between jobs.
+            "it spills": attention != "ampere" and spilt,
+            f"it is not compiled for {chip.target}": f"'{chip.target}'" not in report,
             f"it has more than {most:,} bytes of shared memory": shared > most,
             # With fewer, the scorers would wait for ever for the registers that they ask for.
             "it does not start with 128 registers": attention == "hopper" and registers != 128,

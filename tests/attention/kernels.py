@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from akvjax.attention import ampere, hopper, tpu
 from akvjax.attention.backends import backend, default_backend, operand_error
 from akvjax.attention.plan import PAGE
+from benchmarks.chips import as_a800
 
 GPU_KERNELS = "hopper", "ampere"
 KERNELS = *GPU_KERNELS, "tpu"
@@ -36,8 +37,8 @@ def running(name, blocks=6):
     native = default_backend(jax.devices()[0])
     if name in ("reference", native):
         yield backend(name)
-    elif (name, native) == ("ampere", "hopper"):  # the A800's instructions are also the H100's
-        with mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (8, 0)):
+    elif (name, native) == ("ampere", "hopper"):
+        with as_a800():
             yield backend(name)
     elif not is_interpreted(name):
         pytest.skip(f"The {name} back end is neither run nor interpreted on this device.")

@@ -136,9 +136,9 @@ def test_jobs_cover_each_row_and_slice_once_within_their_bounds(kv_heads, group,
 @pytest.mark.parametrize(
     ("requests", "queries", "kv_heads"), [(1, 1, 8), (4, 1, 8), (1, 1, 1), (1, 128, 8), (1, 256, 8)]
 )
-@pytest.mark.parametrize(("blocks", "step"), [(132, STEP), (216, step_for(128))])
-def test_a_few_queries_over_long_contexts_fill_the_chip(requests, queries, kv_heads, blocks, step):
+@pytest.mark.parametrize(("blocks", "step", "slack"), [(132, STEP, 1.1), (216, step_for(128), 1.15)])
+def test_a_few_queries_over_long_contexts_fill_the_chip(requests, queries, kv_heads, blocks, step, slack):
     plan = plan_of([(queries, 4096)] * requests, tokens=max(8, queries))
     jobs = jobs_of(schedule_of(plan, kv_heads, 4, None, blocks, step))
     lengths, laps = [job.stop_slice - job.first_slice for job in jobs], -(-len(jobs) * kv_heads // blocks)
-    assert laps * max(lengths) < 1.15 * kv_heads * sum(lengths) / blocks
+    assert laps * max(lengths) < slack * kv_heads * sum(lengths) / blocks

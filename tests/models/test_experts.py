@@ -1,7 +1,6 @@
 """One suite for every back end's product with experts, against float64."""
 
 from contextlib import nullcontext
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import pytest
 
 from akvjax.models.experts import Stack, grouped
 from akvjax.models.loader import as_it_is
+from benchmarks.chips import as_a800
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 FORMATS = "bfloat16", "float16", "mxfp4", "fp8"
@@ -50,9 +50,7 @@ def pack(request):
         from akvjax.models.packed_gpu import pack
 
         jax.clear_caches()  # or the other architecture's kernel would be reused
-        # The A800's instructions are also the H100's, so this runs its kernel on either card.
-        older = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: (8, 0))
-        with older if "A800" in request.param else nullcontext():
+        with as_a800() if "A800" in request.param else nullcontext():
             yield pack
 
 
