@@ -60,7 +60,7 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("agent", "study"):
+    if name in ("agent", "bench", "study"):
         return import_module(f"akvjax.{name}")
     for module, names in _EXPORTS.items():
         if name in names:

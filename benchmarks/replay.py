@@ -5,19 +5,27 @@ It needs no network, weights or web packages, and ends within eight minutes. doc
 
 import argparse
 import sys
+import zlib
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from pathlib import Path
+
+import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that a checkout runs with nothing installed
 
-from benchmarks import driver, harness, whole_model
+import akvjax as akv
+from akvjax.bench import driver, local
+from akvjax.bench.modes import MODES, Call
+from akvjax.bench.workload import CALL_TOKENS, Workload
+from akvjax.cache.history import Edit
+from benchmarks import harness, whole_model
 from benchmarks.harness import Group
 from benchmarks.report import Figures, Rows, Target, other_device
-from benchmarks.workload import MODES, Workload
 
 SCALE, TINY_SCALE = 1 / 4, 1 / 64
-THROUGHPUT = "output tokens/s"
+THROUGHPUT = "output_tokens_per_second"
 
 
 def row_name(mode: str, concurrency: int) -> str:
@@ -43,7 +51,7 @@ def targets(levels: list[int]) -> list[Target]:
     return [
         Target("drop's throughput, against trim's", 2.0, partial(at_their_best, "trim", THROUGHPUT, levels)),
         Target("drop's throughput, against summary's", 1.18, partial(at_their_best, "summary", THROUGHPUT, levels)),
-        Target("drop's P95 latency, against summary's", 1.51, partial(at_their_best, "summary", "P95 s", levels)),
+        Target("drop's P95 latency, against summary's", 1.51, partial(at_their_best, "summary", "p95_latency", levels)),
     ]
 
 
@@ -55,13 +63,33 @@ def unlike(options: argparse.Namespace, rows: Rows) -> str:
     return other_device(rows)
 
 
+@lru_cache(2**14)
+def _ids(text: str, vocab_size: int) -> np.ndarray:
+    return np.array([zlib.crc32(word.encode()) % vocab_size for word in text.split()], np.int32)
+
+
+def history_of(vocab_size: int, call: Call) -> akv.History:
+    """In place of a tokenizer and a template: a token for each message's role and for each word."""
+    texts = [f"{m['role']} {m['content']}" + " call" * CALL_TOKENS * ("tool_calls" in m) for m in call.messages]
+    parts = [_ids(text, vocab_size) for text in (*texts, "assistant")]
+    spans = list(pairwise([0, *accumulate(map(len, parts))]))
+    edits = [Edit(spans[one["after"]][1], [spans[at] for at in one["drop"]], one["reposition"]) for one in call.cache]
+    return akv.History().extend(np.concatenate(parts), edits)
+
+
+def play(workload: Workload, mode: str, concurrency: int, stretches: int, engine: akv.Engine) -> Figures:
+    with local.asking(engine, partial(history_of, engine.config.vocab_size)) as ask:
+        figures = driver.play(ask, workload, mode, concurrency, stretches)._asdict()
+    return {name: figure for name, figure in figures.items() if name not in ("mode", "concurrency")}
+
+
 def main() -> int:
     parser = harness.command_line(__doc__, "replay.json")
     whole_model.add_options(parser)
-    add, paper = parser.add_argument, Workload()
+    add, paper = parser.add_argument, Workload().scaled(16)
     add("--modes", nargs="+", choices=MODES, default=["drop", "summary", "trim"])
     add("--concurrency", nargs="+", type=int, default=[18, 30, 6], help="in the order in which they run (18 30 6)")
-    add("--stretches", type=int, default=6, help="the agents that share a conversation's 36 turns (6)")
+    add("--stretches", type=int, default=6, help="the agents that share a conversation's turns (6)")
     add("--summary-at", type=int, default=paper.summary_at, metavar="TOKENS", help="at the paper's scale (48000)")
     add("--summary-tokens", type=int, default=paper.summary, metavar="TOKENS", help="at the paper's scale (2048)")
     add("--seed", type=int, default=paper.seed)
@@ -70,11 +98,11 @@ def main() -> int:
     workload, levels = workload.scaled(TINY_SCALE if options.tiny else SCALE), options.concurrency
     try:
         for concurrency in levels:
-            driver.require_even(workload, concurrency, options.stretches)
+            driver.require_shares(workload, concurrency, options.stretches)
     except ValueError as error:
         parser.error(str(error))
     rows = {
-        row_name(mode, concurrency): partial(driver.play, workload, MODES[mode], concurrency, options.stretches)
+        row_name(mode, concurrency): partial(play, workload, mode, concurrency, options.stretches)
         for concurrency in levels
         for mode in options.modes
     }

@@ -19,7 +19,7 @@ _INSTRUCTION = (
     "Your context is nearly full. Write a summary from which you can finish the task: what you have found, with exact "
     "names and values, what you have tried that failed, and what is left to do. Call no tools."
 )
-_CHARACTERS_A_TOKEN = 4
+CHARACTERS_A_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Summarise(FullContext):
 def _prompt_tokens(transcript: Transcript, last_reply: int) -> float:
     """The server's count up to the last reply, and an estimate for the messages since."""
     since = transcript.messages[last_reply + 1 :] if transcript.tokens else _summarised(transcript)
-    return transcript.tokens + len(json.dumps(since, ensure_ascii=False)) / _CHARACTERS_A_TOKEN
+    return transcript.tokens + len(json.dumps(since, ensure_ascii=False)) / CHARACTERS_A_TOKEN
 
 
 def _summarised(transcript: Transcript) -> list[Message]:

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from akvjax.cli.analyze import analyze
+from akvjax.cli.bench import bench
 from akvjax.cli.errors import plain_errors
 from akvjax.cli.evaluate import evaluate
 
@@ -60,4 +61,5 @@ def demo(
 
 
 app.command()(analyze)
+app.command()(bench)
 app.command("eval")(evaluate)

@@ -1,6 +1,5 @@
 """`akvjax analyze`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from akvjax.cli.errors import plain_errors
-from akvjax.errors import InputError
+from akvjax.cli.options import PIPE, require_places, write
 
 _POLICY = (
     "Repeat it for each: full, trim:KEEP, summary:AT, rolling_drop:KEEP, or a cache_policy as JSON or a .json file. "
@@ -40,7 +39,7 @@ def analyze(
     from akvjax.study import analysis
 
     with plain_errors():
-        _require_places(json_path, plot)
+        require_places(json_path, plot, "analyze")
         result = analysis.analyze(
             ChatTemplate(tokenizer),
             files,
@@ -50,29 +49,9 @@ def analyze(
             cached_replies=cached_replies,
             summary_tokens=summary_tokens,
         )
-        piped = json_path == Path("-")
+        piped = json_path == PIPE
         for problem in result.problems:
             typer.echo(f"error: {problem}", err=True)
         typer.echo(f"{result!r}\nThe tokenizer is {tokenizer}'s.", err=piped)
-        try:
-            if json_path:
-                text = json.dumps(result.to_json(), separators=(",", ":"))
-                typer.echo(text) if piped else json_path.write_text(text + "\n")
-            if plot:
-                result.plot().savefig(plot)
-        except OSError as error:
-            raise InputError(f"Cannot write {error.filename}: {error.strerror}.") from error
+        write(result, json_path, plot)
     raise typer.Exit(int(bool(result.problems)))
-
-
-def _require_places(json_path: Path | None, plot: Path | None) -> None:
-    """Before the work, so that a slip costs neither time nor a trajectory."""
-    from akvjax.study.trajectories import is_analysis
-
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"Cannot draw to {plot}. Give a name that ends in .png, .svg or .pdf.")
-    for path in filter(None, (json_path, plot)):
-        if not path.parent.is_dir():
-            raise InputError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
-    if json_path and json_path.is_file() and json_path.stat().st_size and not is_analysis(json_path):
-        raise InputError(f"{json_path} exists, and is not an earlier analysis. Give --json another name.")

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from akvjax.cli.errors import plain_errors
+from akvjax.cli.options import read_fields
 from akvjax.errors import InputError, require_number
 
 if TYPE_CHECKING:
@@ -103,12 +104,7 @@ def _tasks(source: str, corpus: Path | None, count: int | None, seed: int) -> "l
 
 
 def _options(text: str, taken: list[str]) -> dict[str, Any]:
-    try:
-        fields = json.loads(text)
-    except ValueError:
-        fields = None
-    if not isinstance(fields, dict):
-        raise InputError(f'--options is {text!r:.80}. Give a JSON object, such as {{"top_p": 0.95}}.')
+    fields = read_fields(text)
     if clash := fields.keys() & {*taken, "client", "tasks", "policies", "grade", "progress"}:
         raise InputError(f"--options has {min(clash)!r}, which is not for it to set. Leave it out, and see --help.")
     return fields

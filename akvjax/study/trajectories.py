@@ -120,14 +120,14 @@ def split(items: Sequence[Item], train: int, seed: int = 0) -> tuple[list[Item],
 def _may_hold_trajectories(path: Path) -> bool:
     """preds.json has the patches of a SWE-bench run."""
     is_data = path.name.removesuffix(".gz").endswith(_SUFFIXES) and path.name != "preds.json"
-    return is_data and path.is_file() and not is_analysis(path)
+    return is_data and path.is_file() and not written_by(path)
 
 
-def is_analysis(path: Path) -> bool:
-    """Whether `akvjax analyze --json` wrote this file."""
+def written_by(path: Path) -> str | None:
+    """The command whose `--json` wrote this file, if one did."""
     with suppress(OSError), path.open("rb") as file:
-        return file.read(10) == b'{"prices":'
-    return False
+        return {b'{"prices":': "analyze", b'{"bench":"': "bench"}.get(file.read(10))
+    return None
 
 
 def _is_conversation(value: Any) -> bool:

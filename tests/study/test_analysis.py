@@ -174,7 +174,7 @@ def test_the_command_never_writes_json_over_a_trajectory(folder, tmp_path):
     (data := tmp_path / "run.json").write_text(text := json.dumps(runs.untidy(0)))
     result = CliRunner().invoke(app, ["analyze", "--json", str(data), str(data), "--tokenizer", str(folder)])
     assert (result.exit_code, data.read_text()) == (1, text)
-    assert "is not an earlier analysis" in result.stderr
+    assert "akvjax analyze did not write it" in result.stderr
 
 
 def test_names_stay_text_in_a_notebook(template):

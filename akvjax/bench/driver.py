@@ -1,0 +1,136 @@
+"""Plays a workload with a steady number of agents, and measures throughput and latency."""
+
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from itertools import chain, count, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from akvjax.bench.modes import Call, Turn, turns
+from akvjax.bench.workload import Workload
+from akvjax.errors import InputError, require_number
+
+MOST_AGENTS = 1024
+
+
+class Answer(NamedTuple):
+    first_token_at: float
+    """By `time.perf_counter`."""
+    output_tokens: int
+    computed_tokens: int | None
+    """Of the prompt. None if the server does not say."""
+
+
+Ask = Callable[[Call, threading.Event], Answer]
+"""Sends a request and waits for its end, from any thread. Once the event is set, it may give up and answer anything."""
+
+
+class Run(NamedTuple):
+    """One mode at one concurrency. Times are in seconds, from a turn's first request, which may be for a summary."""
+
+    mode: str
+    concurrency: int
+    output_tokens_per_second: float
+    """Of replies. A summary's take time, but do not count."""
+    p50_latency: float
+    p95_latency: float
+    p99_latency: float
+    p50_first_token: float
+    p95_first_token: float
+    computed_tokens: int | None
+    output_tokens: int
+    turns: int
+    summaries: int
+    seconds: float
+
+
+class _Timed(NamedTuple):
+    begun: float
+    ended: float
+    answers: list[Answer]
+
+
+def require_shares(workload: Workload, concurrency: int, stretches: int) -> None:
+    require_number("concurrency", concurrency, 1, MOST_AGENTS)
+    require_number("stretches", stretches, 1, workload.turns)
+    if stretches > 1 and workload.trajectories:
+        raise InputError("Recorded trajectories are played whole. Leave stretches out.")
+    if concurrency % stretches:
+        raise InputError(f"{concurrency} agents cannot share conversations in {stretches} stretches. Give a divisor.")
+
+
+def play(ask: Ask, workload: Workload, mode: str, concurrency: int, stretches: int = 1) -> Run:
+    """Time each turn of `concurrency / stretches` made-up conversations once, or of all recorded ones.
+
+    An agent never pauses, and goes on untimed until all have done their share, so the load is even to the end.
+    Throughput is then the number of agents times the timed turns' tokens, over the time that agents spent on those.
+    """
+    require_shares(workload, concurrency, stretches)
+    scripts, ready, over = concurrency // stretches, threading.Barrier(concurrency), threading.Event()
+    timed: list[list[_Timed]] = []
+
+    def conversations(first: int) -> Iterator[Iterator[Turn]]:
+        for number in count(first, scripts):
+            yield turns(workload, workload.conversation(number), mode, str(secrets.randbelow(9 * 10**7) + 10**7))
+
+    def take(turn: Turn) -> _Timed:
+        begun, answers = time.perf_counter(), [ask(call, over) for call in turn if not over.is_set()]
+        return _Timed(begun, time.perf_counter(), answers)
+
+    def agent(number: int) -> None:
+        stretch, script = divmod(number, scripts)
+        own = range(script, max(scripts, len(workload.trajectories)), scripts)
+        total = sum(len(workload.conversation(each).replies) for each in own)
+        start, stop = (total * edge // stretches for edge in (stretch, stretch + 1))
+        coming = chain.from_iterable(conversations(script))
+        earlier = [turn[-1] for turn in islice(coming, start)][-1:]
+        take([call._replace(max_tokens=1) for call in earlier])
+        ready.wait()
+        # Each is a different way through a reply when its share starts, or all would send their prompts at once.
+        take([call._replace(max_tokens=math.ceil(call.max_tokens * (number + 1) / concurrency)) for call in earlier])
+        timed.append([take(turn) for turn in islice(coming, stop - start)])
+        while len(timed) < concurrency and not over.is_set():
+            take(next(coming))
+        over.set()
+
+    with ThreadPoolExecutor(concurrency) as threads:
+        try:
+            agents = [threads.submit(agent, number) for number in range(concurrency)]
+            for ended in wait(agents, return_when=FIRST_EXCEPTION).done:
+                ended.result()
+        finally:
+            over.set()
+            ready.abort()
+    return _measured(mode, timed)
+
+
+def _measured(mode: str, agents: list[list[_Timed]]) -> Run:
+    def percentiles(seconds: list[float], *shares: int) -> list[float]:
+        """Each is an actual turn's: a time between a plain turn's and a summary's would describe neither."""
+        return np.percentile(seconds, shares, method="inverted_cdf").tolist()
+
+    every = list(chain(*agents))
+    output, spent = sum(turn.answers[-1].output_tokens for turn in every), sum(a[-1].ended - a[0].begun for a in agents)
+    computed = [answer.computed_tokens for turn in every for answer in turn.answers]
+    p50, p95, p99 = percentiles([turn.ended - turn.begun for turn in every], 50, 95, 99)
+    first_p50, first_p95 = percentiles([turn.answers[-1].first_token_at - turn.begun for turn in every], 50, 95)
+    return Run(
+        mode,
+        len(agents),
+        len(agents) * output / spent,
+        p50,
+        p95,
+        p99,
+        first_p50,
+        first_p95,
+        computed_tokens=None if None in computed else sum(filter(None, computed)),
+        output_tokens=output,
+        turns=len(every),
+        summaries=len(computed) - len(every),
+        seconds=max(turn.ended for turn in every) - min(turn.begun for turn in every),
+    )
