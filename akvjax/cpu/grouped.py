@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from akvjax.cpu import ffi
 from akvjax.cpu.ffi import argument, result
-from akvjax.cpu.product import AHEAD, multiply
+from akvjax.cpu.multiply import AHEAD, multiply
+from akvjax.cpu.product import multiplier
 from akvjax.cpu.simd import LANES, inner, load, load_nibbles, load_powers, prefetch, scratch, store
 
 _WIDENED_AT_ONCE = 32  # inputs: so few that they stay in the nearest cache
@@ -47,26 +48,27 @@ def _widen_fp8(wide: np.ndarray, codes: np.ndarray, scales: np.ndarray, start: i
 
 @cache
 def _kernel(dtype: np.dtype, scale_dtype: np.dtype, packed: bool) -> ffi.Kernel:
-    sources, mxfp4 = ffi.fingerprint(), scale_dtype == np.uint8
+    sources, mxfp4, multiply_panels = ffi.fingerprint(), scale_dtype == np.uint8, multiplier(dtype)
 
     def worker(frame: int, phase: int, share: int, shares: int) -> None:
         assert sources  # puts the fingerprint in the closure
         x, tiles = argument(frame, 0, np.float32, 2), argument(frame, 1, np.int32, 2)
         panels, scales = argument(frame, 2, dtype, 4), argument(frame, 3, scale_dtype, 4)
         out, wide = result(frame, 0, np.float32, 2), scratch(_WIDENED_AT_ONCE, LANES)
-        # Tiles differ in height, so each is dealt among all the threads.
-        for piece in range(share, len(tiles) * panels.shape[1], shares):
-            tile, panel = divmod(piece, panels.shape[1])
+        # Tiles differ in height, so the panels of each are dealt among all the threads.
+        left, right = panels.shape[1] * share // shares, panels.shape[1] * (share + 1) // shares
+        for tile in range(len(tiles)):
             expert, first, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-            rows, sums, codes = x[first : first + count], out[first:, panel * LANES :], panels[expert, panel]
+            rows = x[first : first + count]
             if not packed:
-                multiply(sums, rows, codes, False, AHEAD)
+                multiply_panels(out[first:, left * LANES :], rows, panels[expert, left:right])
             elif count:
-                for start in range(0, x.shape[1], _WIDENED_AT_ONCE):
-                    if mxfp4:
-                        _widen_mxfp4(wide, codes, scales[expert, panel], start)
-                    else:
-                        _widen_fp8(wide, codes, scales[expert, panel], start)
-                    multiply(sums, rows[:, start:], wide, start > 0, None)
+                for panel in range(left, right):
+                    for start in range(0, x.shape[1], _WIDENED_AT_ONCE):
+                        if mxfp4:
+                            _widen_mxfp4(wide, panels[expert, panel], scales[expert, panel], start)
+                        else:
+                            _widen_fp8(wide, panels[expert, panel], scales[expert, panel], start)
+                        multiply(out[first:, panel * LANES :], rows[:, start:], wide, start > 0, None, None)
 
     return ffi.Kernel(worker)

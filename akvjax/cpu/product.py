@@ -1,36 +1,51 @@
-"""Matrix products: the one micro-kernel, and the product with packed weights that is built on it."""
+"""The product with packed weights."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, DTypeLike, Float, Int, Shaped
 
-from akvjax.cpu import ffi
+from akvjax.cpu import ffi, pairs, simd
 from akvjax.cpu.ffi import argument, result
 from akvjax.cpu.memory import Arena
-from akvjax.cpu.simd import LANES, add_outer, inlined, inner, load, prefetch, store, zeros
+from akvjax.cpu.multiply import AHEAD, multiply
+from akvjax.cpu.simd import LANES, inner, store, zeros
 
-Panels = Shaped[Array, "panel input lane"]
+Panels = Shaped[Array, "panel _ lane"]
 """Weights in the order that the kernel reads them. 16-bit ones are typed as integers, which XLA never widens."""
 
 _BLOCK = 96  # the most rows of the input that meet each panel in turn, and so stay in the cache
-AHEAD = 2048 // LANES  # rows of a panel between the prefetch and the read
 
 
-def pack(weight: Shaped[Any, "... output input"], arena: Arena) -> Shaped[Any, "... panel input lane"]:
-    """Cut the outputs into panels of `LANES`, padded with zeros."""
+def pack(weight: Shaped[Any, "... output input"], arena: Arena) -> Shaped[Any, "... panel _ lane"]:
+    """Cut the outputs into panels of `LANES`, padded with zeros. 16-bit weights become `pairs`, where that is faster."""
     rows = np.asarray(weight).view(ffi.storage(weight.dtype))
     *stacked, outputs, inputs = rows.shape
-    shape = *stacked, -(-outputs // LANES), inputs, LANES
-    panels = arena.take(math.prod(shape) * rows.itemsize).view(rows.dtype).reshape(shape)
+    paired = simd.HAS_PAIRS and rows.itemsize == 2 and not inputs % pairs.STRETCH
+    depth, dtype = (inputs // 2 + 1, np.dtype(np.int32)) if paired else (inputs, rows.dtype)
+    shape = *stacked, -(-outputs // LANES), depth, LANES
+    panels = arena.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    if paired:
+        for index in np.ndindex(*stacked):
+            pairs.filler(rows.dtype)(panels[index], np.ascontiguousarray(rows[index]))
+        return panels
     whole, rest = divmod(outputs, LANES)
     panels[..., :whole, :, :] = rows[..., : whole * LANES, :].reshape(*stacked, whole, LANES, inputs).swapaxes(-1, -2)
     panels[..., -1, :, :rest] = rows[..., whole * LANES :, :].swapaxes(-1, -2)
     return panels
+
+
+def unpack(panels: Panels, outputs: Int[Array, "token"], dtype: DTypeLike) -> Float[Array, "token input"]:
+    """The weights of these outputs, which were packed from `dtype`."""
+    rows = panels[outputs // LANES, :, outputs % LANES]
+    if panels.dtype == np.int32:
+        return rows[:, :-1].view(jnp.int16) * rows[:, -1:].view(jnp.float32)
+    return rows.view(dtype).astype(jnp.float32)
 
 
 def product(x: Float[Array, "token input"], panels: Panels) -> Float[Array, "token output"]:
@@ -39,36 +54,15 @@ def product(x: Float[Array, "token input"], panels: Panels) -> Float[Array, "tok
     return _kernel(panels.dtype)(shape, x.astype(jnp.float32), panels)
 
 
-@inlined
-def multiply(out: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, ahead: int | None) -> None:
-    """Set `out` to a @ b, or add that to it. `b` and `out` are `LANES` wide; `b` is prefetched `ahead` rows early."""
-    row = 0
-    while row < len(a):
-        left = len(a) - row
-        if left == 6 or left > 8:
-            row = _multiply_rows(zeros(6, LANES), row, out, a, b, add, ahead)
-        elif left == 4 or left > 6:
-            row = _multiply_rows(zeros(4, LANES), row, out, a, b, add, ahead)
-        elif left >= 3:
-            row = _multiply_rows(zeros(3, LANES), row, out, a, b, add, ahead)
-        elif left == 2:
-            row = _multiply_rows(zeros(2, LANES), row, out, a, b, add, ahead)
-        else:
-            row = _multiply_rows(zeros(1, LANES), row, out, a, b, add, ahead)
+def multiplier(dtype: np.dtype) -> Callable[[np.ndarray, np.ndarray, np.ndarray], None]:
+    """For a kernel to call with `out`, `x`, and panels of this dtype."""
+    return pairs.multiply_panels if dtype == np.int32 else _multiply_panels
 
 
-@inlined
-def _multiply_rows(
-    sums: tuple, row: int, out: np.ndarray, a: np.ndarray, b: np.ndarray, add: bool, ahead: int | None
-) -> int:
-    for k in range(len(b)):
-        if ahead is not None:
-            prefetch(b, (k + ahead, 0), LANES)
-        sums = add_outer(sums, a, (row, k), load(b, (k, 0), LANES))
-    for vector in sums:
-        store(out, (row, 0), vector + load(out, (row, 0), LANES) if add else vector)
-        row += 1
-    return row
+@inner
+def _multiply_panels(out: np.ndarray, x: np.ndarray, panels: np.ndarray) -> None:
+    for panel in range(len(panels)):
+        multiply(out[:, panel * LANES :], x, panels[panel], False, None, AHEAD)
 
 
 @inner
@@ -84,23 +78,22 @@ def _real_rows(x: np.ndarray) -> int:
 
 @cache
 def _kernel(dtype: np.dtype) -> ffi.Kernel:
-    sources = ffi.fingerprint()
+    sources, multiply_panels = ffi.fingerprint(), multiplier(dtype)
 
     def worker(frame: int, phase: int, share: int, shares: int) -> None:
         assert sources  # puts the fingerprint in the closure
-        x, panels, out = (
-            argument(frame, 0, np.float32, 2),
-            argument(frame, 1, dtype, 3),
-            result(frame, 0, np.float32, 2),
-        )
-        rows = _real_rows(x)
+        x, panels = argument(frame, 0, np.float32, 2), argument(frame, 1, dtype, 3)
+        out, rows, count = result(frame, 0, np.float32, 2), _real_rows(x), len(panels)
         blocks = max(-(-rows // _BLOCK), 1)
-        height, pieces = -(-rows // (6 * blocks)) * 6, blocks * len(panels)
-        for piece in range(pieces * share // shares, pieces * (share + 1) // shares):
-            block, panel = divmod(piece, len(panels))
-            start, columns = block * height, out[:, panel * LANES :]
-            multiply(columns[start:], x[start : min(start + height, rows)], panels[panel], False, AHEAD)
-            for row in range(rows + block, len(out), blocks):
-                store(columns, (row, 0), zeros(1, LANES)[0])
+        height = -(-rows // (6 * blocks)) * 6
+        # The panels of each block in turn are dealt out in one stretch to each thread.
+        first, stop = blocks * count * share // shares, blocks * count * (share + 1) // shares
+        for block in range(first // count, -(-stop // count)):
+            left, right = max(first - block * count, 0), min(stop - block * count, count)
+            top, columns = block * height, out[:, left * LANES : right * LANES]
+            multiply_panels(columns[top:], x[top : min(top + height, rows)], panels[left:right])
+        for row in range(rows + share, len(out), shares):
+            for column in range(0, out.shape[1], LANES):
+                store(out, (row, column), zeros(1, LANES)[0])
 
     return ffi.Kernel(worker)

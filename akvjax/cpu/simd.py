@@ -1,7 +1,10 @@
 """Vectors of float32 for Numba. LLVM maps any number of lanes onto the machine's registers, so no width is fixed.
 
-A `Vector` takes `+`, `-` and `*` with another or with a number. A *block* is a tuple of vectors, held in registers.
+A `Vector` takes `+`, `-`, `*` and `/` with another or with a number. A *block* is a tuple of vectors, held in registers.
 Loads and stores take an array whose last axis is contiguous, and the index of the first lane; nothing checks bounds.
+
+An int32 array holds *pairs* of int16s. A vector carries their bits as they are, and so too the int32 sums of their
+products, until those are `converted`.
 """
 
 import math
@@ -25,6 +28,8 @@ REGISTER = 16 if "+avx512f" in _FEATURES else 8
 LANES = 64 if "+avx512f" in _FEATURES else 16
 """Lanes in a row of a product's block: six rows, and one more for an operand, just fit the registers."""
 HAS_FLOAT16 = "+f16c" in _FEATURES or not binding.get_process_triple().startswith("x86")
+HAS_PAIRS = ("+avx512bw" if "+avx512f" in _FEATURES else "+avx2") in _FEATURES
+"""Whether one instruction multiplies pairs of int16s and adds them, which doubles the speed of a product."""
 STORAGE: dict[str, np.dtype] = {
     "float32": np.dtype(np.float32),
     "bfloat16": np.dtype(np.uint16),
@@ -39,7 +44,7 @@ _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper"
 inner, inlined = register_jitable(**_OPTIONS), register_jitable(**_OPTIONS, forceinline=True)
 """For functions that only kernels call. They allocate nothing, so they count no references to the arrays they pass."""
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOAT, _INT, _SHORT = ir.FloatType(), ir.IntType(32), ir.IntType(16)
 _CACHE_LINE = 64
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer in the low bits
 _EXP2 = np.polynomial.Chebyshev.interpolate(lambda x: np.expm1(x * math.log(2)) / x, 5, [-0.5, 0.5])
@@ -63,7 +68,7 @@ class _Code:
 
     def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any, values: list[Any], lanes: int) -> None:
         self.context, self.builder, self.lanes = context, builder, lanes
-        self._arguments = list(zip(signature.args, values, strict=True))
+        self.arguments = list(zip(signature.args, values, strict=True))
 
     def of(self, element: ir.Type) -> ir.VectorType:
         return ir.VectorType(element, self.lanes)
@@ -80,17 +85,17 @@ class _Code:
 
     def vector(self, argument: int) -> Any:
         """An argument that is a vector or a number, as a vector."""
-        kind, value = self._arguments[argument]
+        kind, value = self.arguments[argument]
         if isinstance(kind, Vector):
             return value
         return self.splat(self.context.cast(self.builder, value, kind, types.float32))
 
     def block(self, argument: int) -> list[Any]:
-        return cgutils.unpack_tuple(self.builder, self._arguments[argument][1])
+        return cgutils.unpack_tuple(self.builder, self.arguments[argument][1])
 
     def pointer(self, argument: int, down: int = 0) -> Any:
         """The address in an array argument of the index that follows it, moved `down` rows."""
-        (kind, array), (index_kind, index) = self._arguments[argument : argument + 2]
+        (kind, array), (index_kind, index) = self.arguments[argument : argument + 2]
         index = self.context.cast(self.builder, index, index_kind, types.UniTuple(types.intp, kind.ndim))
         index = cgutils.unpack_tuple(self.builder, index)
         index[0] = self.builder.add(index[0], index[0].type(down))
@@ -98,15 +103,15 @@ class _Code:
         return cgutils.get_item_pointer(self.context, self.builder, kind, array, index)
 
     def load(self, argument: int, down: int = 0) -> Any:
-        vector, dtype = self.load_bits(argument, down), self._arguments[argument][0].dtype
+        vector, dtype = self.load_bits(argument, down), self.arguments[argument][0].dtype
         if dtype.bitwidth == 8:
             return self.small_float(vector, bits=8, exponent=5 if dtype.signed else 4)
         if dtype == types.int16:
             return self.builder.fpext(self.builder.bitcast(vector, self.of(ir.HalfType())), self.of(_FLOAT))
-        return self.float_bits(vector, 16) if dtype == types.uint16 else vector
+        return self.float_bits(vector, 16) if dtype == types.uint16 else self.builder.bitcast(vector, self.of(_FLOAT))
 
     def load_bits(self, argument: int, down: int = 0) -> Any:
-        stored = self.of(self.context.get_data_type(self._arguments[argument][0].dtype))
+        stored = self.of(self.context.get_data_type(self.arguments[argument][0].dtype))
         pointer = self.builder.bitcast(self.pointer(argument, down), stored.as_pointer())
         return self.builder.load(pointer, align=1, typ=stored)
 
@@ -117,7 +122,7 @@ class _Code:
 
     def small_float(self, vector: Any, bits: int, exponent: int, lowest_bit: int = 0) -> Any:
         """Floats of so many bits, from bytes. They go through float16's fields, where denormal numbers are not slow."""
-        builder, short = self.builder, self.of(ir.IntType(16))
+        builder, short = self.builder, self.of(_SHORT)
         top = builder.shl(builder.zext(vector, short), short([16 - bits - lowest_bit] * self.lanes))
         fields = -0x8000 | (2 ** (bits - 1) - 1) << 11 + exponent - bits
         half = builder.and_(builder.ashr(top, short([5 - exponent] * self.lanes)), short([fields] * self.lanes))
@@ -132,6 +137,28 @@ class _Code:
 
     def fma(self, first: Any, second: Any, addend: Any) -> Any:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", first.type, first, second, addend)
+
+    def add_pairs(self, first: Any, second: Any, addend: Any) -> Any:
+        """`fma` for pairs. LLVM has this instruction only at the width of a register."""
+        builder, words = self.builder, ir.VectorType(_INT, REGISTER)
+        name = "llvm.x86.avx512.pmaddw.d.512" if REGISTER == 16 else "llvm.x86.avx2.pmadd.wd"
+        sums = []
+        for start in range(0, self.lanes, REGISTER):
+            *operands, earlier = (self.pick(x, x, [*range(start, start + REGISTER)]) for x in (first, second, addend))
+            shorts = (builder.bitcast(x, ir.VectorType(_SHORT, 2 * REGISTER)) for x in operands)
+            sums.append(builder.add(builder.bitcast(earlier, words), self.call(name, words, *shorts)))
+        return builder.bitcast(self.joined(sums), first.type)
+
+    def rounded(self, argument: int) -> Any:
+        """int32s whose low halves are the nearest int16s to a vector's lanes."""
+        shifted = self.builder.fadd(self.vector(argument), self.constant(_ROUNDER), flags=["contract"])
+        return self.builder.bitcast(shifted, self.of(_INT))
+
+    def joined(self, parts: list[Any]) -> Any:
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [self.pick(*pair, list(range(2 * pair[0].type.count))) for pair in pairs]
+        return parts[0]
 
     def pack(self, block: list[Any]) -> Any:
         return cgutils.pack_array(self.builder, block)
@@ -171,7 +198,7 @@ def load_powers(_: Any, array: Any, index: Any, lanes: Any) -> Any:
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
-    """Write a vector to a float32 array."""
+    """Write a vector to an array of float32 or of pairs."""
 
     def emit(code: _Code) -> None:
         builder, value = code.builder, code.vector(2)
@@ -214,6 +241,7 @@ def _define(symbol: Any, instruction: str) -> None:
 _define(operator.add, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
 maximum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
@@ -247,6 +275,66 @@ def exp2(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def square_root(_: Any, vector: Any) -> Any:
+    name = f"llvm.sqrt.v{vector.lanes}f32"
+    return _typed(vector(vector), vector.lanes, lambda code: code.call(name, code.of(_FLOAT), code.vector(0)))
+
+
+@intrinsic
+def paired(_: Any, first: Any, second: Any) -> Any:
+    """Pairs of the two vectors' lanes, rounded."""
+
+    def emit(code: _Code) -> Any:
+        builder = code.builder
+        low, high = (
+            builder.and_(code.rounded(0), code.constant(0xFFFF)),
+            builder.shl(code.rounded(1), code.constant(16)),
+        )
+        return builder.bitcast(builder.or_(low, high), code.of(_FLOAT))
+
+    return _typed(first(first, second), first.lanes, emit)
+
+
+@intrinsic
+def neighbours_paired(_: Any, vector: Any) -> Any:
+    """Pairs of a vector's neighbouring lanes, rounded."""
+
+    def emit(code: _Code) -> Any:
+        shorts = code.builder.trunc(code.rounded(0), code.of(_SHORT))
+        return code.builder.bitcast(shorts, ir.VectorType(_FLOAT, code.lanes // 2))
+
+    return _typed(Vector(vector.lanes // 2)(vector), vector.lanes, emit)
+
+
+@intrinsic
+def wrapped_product(_: Any, vector: Any, number: Any) -> Any:
+    """Lanes that were loaded from int32s, times an integer. The product wraps around at 32 bits, and is converted."""
+
+    def emit(code: _Code) -> Any:
+        builder, factor = code.builder, code.builder.bitcast(code.arguments[1][1], _FLOAT)
+        product = builder.mul(*(builder.bitcast(x, code.of(_INT)) for x in (code.vector(0), code.splat(factor))))
+        return builder.sitofp(product, code.of(_FLOAT))
+
+    return _typed(vector(vector, types.int32), vector.lanes, emit)
+
+
+@intrinsic
+def converted(_: Any, vector: Any) -> Any:
+    """Sums of the products of pairs, as float32."""
+
+    def emit(code: _Code) -> Any:
+        return code.builder.sitofp(code.builder.bitcast(code.vector(0), code.of(_INT)), code.of(_FLOAT))
+
+    return _typed(vector(vector), vector.lanes, emit)
+
+
+@_sized
+def rolled(_: Any, vector: Any, by: Any) -> Any:
+    lanes = np.roll(np.arange(vector.lanes), by.literal_value).tolist()
+    return _typed(vector(vector, by), vector.lanes, lambda code: code.pick(code.vector(0), code.vector(0), lanes))
+
+
+@intrinsic
 def largest(_: Any, vector: Any) -> Any:
     name = f"llvm.vector.reduce.fmax.v{vector.lanes}f32"
     return _typed(types.float32(vector), vector.lanes, lambda code: code.call(name, _FLOAT, code.vector(0)))
@@ -270,11 +358,15 @@ def zeros(_: Any, rows: Any, lanes: Any) -> Any:
 
 @intrinsic
 def add_outer(_: Any, block: Any, matrix: Any, index: Any, vector: Any) -> Any:
-    """The block plus the outer product of `vector` and the column of a float32 matrix that runs down from `index`."""
+    """The block plus the outer product of `vector` and the column of a matrix that runs down from `index`.
+
+    The matrix and the vector are both of float32, or both of pairs.
+    """
 
     def emit(code: _Code) -> Any:
-        column = (code.splat(code.builder.load(code.pointer(1, row))) for row in range(len(block)))
-        return code.pack([code.fma(x, code.vector(3), sums) for x, sums in zip(column, code.block(0), strict=True)])
+        builder, add = code.builder, code.add_pairs if matrix.dtype == types.int32 else code.fma
+        column = (code.splat(builder.bitcast(builder.load(code.pointer(1, row)), _FLOAT)) for row in range(len(block)))
+        return code.pack([add(x, code.vector(3), sums) for x, sums in zip(column, code.block(0), strict=True)])
 
     return _typed(block(block, matrix, index, vector), vector.lanes, emit)
 
@@ -290,21 +382,32 @@ def add_products(_: Any, block: Any, matrix: Any, index: Any, vector: Any) -> An
 
 
 @intrinsic
-def row_sums(_: Any, block: Any) -> Any:
-    """The vector of each row's sum. The block's sides are powers of two, with no more lanes than rows."""
+def quad_sums(_: Any, block: Any) -> Any:
+    """The vector of the sums of a block's four rows."""
 
     def emit(code: _Code) -> Any:
-        rows, lanes = code.block(0), code.lanes
-        evens, odds = list(range(0, 2 * lanes, 2)), list(range(1, 2 * lanes, 2))
-        while len(rows) * lanes > len(block):  # join neighbouring rows, adding neighbouring lanes
-            pairs = zip(rows[::2], rows[1::2], strict=True)
-            rows = [code.builder.fadd(code.pick(*pair, evens), code.pick(*pair, odds)) for pair in pairs]
-        while len(rows) > 1:
-            pairs = zip(rows[::2], rows[1::2], strict=True)
-            rows = [code.pick(*pair, list(range(2 * pair[0].type.count))) for pair in pairs]
-        return rows[0]
+        def added(first: Any, second: Any, lanes: np.ndarray, apart: int) -> Any:
+            return code.builder.fadd(*(code.pick(first, second, (lanes + skip).tolist()) for skip in (0, apart)))
 
-    return _typed(Vector(len(block))(block), block.dtype.lanes, emit)
+        # Until the rows are mixed, no lane leaves its four, since that is slower on most processors.
+        zipped = (np.arange(0, code.lanes, 4)[:, None] + [0, code.lanes, 1, code.lanes + 1]).ravel()
+        a, b, c, d = code.block(0)
+        sums = added(added(a, c, zipped, 2), added(b, d, zipped, 2), zipped, 2)
+        while (half := sums.type.count // 2) >= 4:
+            sums = added(sums, sums, np.arange(half), half)
+        return sums
+
+    return _typed(Vector(4)(block), block.dtype.lanes, emit)
+
+
+@intrinsic
+def keep_rolled(_: Any) -> Any:
+    """Stop LLVM from unrolling the loop that this is in, which slows a short one, and spills one full of sums."""
+
+    def emit(code: _Code) -> None:
+        code.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return _typed(types.void(), 0, emit)
 
 
 @register_jitable

@@ -31,8 +31,8 @@ def check_backend(name: str, config: Config, pool_dtype: DTypeLike) -> None:
 
 def check_product(config: Config, pack: Pack) -> None:
     random = np.random.default_rng(0)
-    weight, x = jnp.asarray(random.standard_normal((100, 40)), config.dtype), random.standard_normal((11, 40), "f4")
-    require_close(_call(pack(Linear(weight, None), None), x), x @ np.float32(weight).T, 1e-4, "product")
+    weight, x = jnp.asarray(random.standard_normal((100, 128)), config.dtype), random.standard_normal((11, 128), "f4")
+    require_close(_call(pack(Linear(weight, None), None), x), x @ np.float32(weight).T, 1e-2, "product")
 
 
 def check_experts(config: Config, pack: Pack) -> None:

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
 from akvjax.cpu import grouped
 from akvjax.cpu.memory import Arena
-from akvjax.cpu.product import pack, product
-from akvjax.cpu.simd import LANES
+from akvjax.cpu.product import pack, product, unpack
 from akvjax.models.experts import Stack
 from akvjax.models.loader import Pack, as_it_is
 from akvjax.models.mlp import Linear
@@ -26,7 +24,7 @@ class PackedLinear(Linear):
         return product(x, self.weight)[:, : self.outputs]
 
     def rows(self, which: Int[Array, "token"]) -> Float[Array, "token input"]:
-        return self.weight[which // LANES, :, which % LANES].view(self.dtype).astype(jnp.float32)
+        return unpack(self.weight, which, self.dtype)
 
 
 class PackedStack(Stack):

@@ -16,6 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from akvjax.attention import ampere, hopper, tpu
 from akvjax.attention.backends import backend, default_backend, operand_error
 from akvjax.attention.plan import PAGE
+from akvjax.cpu.simd import HAS_PAIRS
 from benchmarks.chips import as_a800
 
 GPU_KERNELS = "hopper", "ampere"
@@ -65,8 +66,10 @@ def assert_right(name, attend, case, slack=1):
 
 def tolerance(name, dtype):
     """float32 sums are good to 1e-5. A matrix unit first rounds queries and weights, and a GPU's results too."""
-    if name not in KERNELS or dtype == np.float32:
+    if name == "reference" or dtype == np.float32:
         return 2e-5
+    if name == "cpu":
+        return 6e-4 if HAS_PAIRS else 2e-5
     return 1.5 * operand_error("bfloat16") if name == "tpu" else 4 * operand_error(dtype)
 
 

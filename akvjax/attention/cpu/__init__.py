@@ -1,4 +1,4 @@
-"""Segment-batch attention for CPUs, in Numba. `schedule` deals out the work and `kernel` does it."""
+"""Segment-batch attention for CPUs, in Numba. `schedule` deals out the work as jobs, `wide` or `narrow`."""
 
 from functools import cache
 
@@ -8,15 +8,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from akvjax.attention import plan as plan_module
-from akvjax.attention.cpu import kernel, schedule
-from akvjax.attention.cpu.kernel import Batch, do_narrow, do_wide, make_scratch
+from akvjax.attention.cpu import job as job_module
+from akvjax.attention.cpu import narrow, schedule, wide
+from akvjax.attention.cpu.job import HIDDEN, Batch
 from akvjax.attention.cpu.schedule import clear, make_jobs, merge, most_results, write
 from akvjax.attention.plan import Plan
 from akvjax.attention.reference import Pool, rounded
 from akvjax.cache.timeline import NEVER
-from akvjax.cpu import ffi
+from akvjax.cpu import ffi, pairs
 from akvjax.cpu.ffi import argument, result
-from akvjax.cpu.simd import LANES
+from akvjax.cpu.simd import HAS_PAIRS, LANES
 from akvjax.cpu.team import take_turn
 from akvjax.rope import Rope
 
@@ -44,7 +45,7 @@ def attend(
             f"the CPU kernel takes head sizes in multiples of {LANES} and rotary widths in multiples of 16, "
             f"not {dim} and {rope.width}"
         )
-    sinks = jnp.full(heads, kernel.HIDDEN) if sinks is None else sinks
+    sinks = jnp.full(heads, HIDDEN) if sinks is None else sinks
     whole, remainder = rope.fixed_point()
     floats = [jnp.asarray(x, jnp.float32) for x in (query, sinks, remainder)]
     floats[1:1] = rounded(key, pool.dtype), rounded(value, pool.dtype)
@@ -54,13 +55,15 @@ def attend(
     scratch = (tokens, heads, 2), (results, dim + _TAIL), (1,)
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (query.shape, *scratch)]
     shapes.insert(0, jax.ShapeDtypeStruct(pool.shape, pool.dtype))
-    pool, output, *_ = _kernel(ffi.storage(pool.dtype))(shapes, pool, *floats, *integers, *tables, aliases={0: 0})
+    # Rounding to pairs costs less than the pool's own rounding has, unless that is none.
+    kernel = _kernel(ffi.storage(pool.dtype), HAS_PAIRS and pool.dtype != jnp.float32 and not dim % pairs.STRETCH)
+    pool, output, *_ = kernel(shapes, pool, *floats, *integers, *tables, aliases={0: 0})
     return output, pool
 
 
 @cache
-def _kernel(dtype: np.dtype) -> ffi.Kernel:
-    sources = ffi.fingerprint(kernel, schedule, plan_module)
+def _kernel(dtype: np.dtype, paired: bool) -> ffi.Kernel:
+    sources = ffi.fingerprint(job_module, narrow, wide, schedule, plan_module)
 
     def worker(frame: int, phase: int, share: int, shares: int) -> None:
         assert sources  # puts the fingerprint in the closure
@@ -87,13 +90,16 @@ def _kernel(dtype: np.dtype) -> ffi.Kernel:
             for job in jobs:
                 merge(output, sums, batch, job, results[job.first_result :], share, shares)
             return
-        work, turn = make_scratch(pool.shape[3], len(batch.whole)), take_turn(counter)
+        sizes, turn = (pool.shape[3], len(batch.whole)), take_turn(counter)
+        narrow_work, (wide_work, in_pairs) = narrow.make_scratch(*sizes), wide.make_scratch(*sizes)
         while turn < len(jobs):
             job = jobs[-1 - turn]  # a prefill's last tiles are its longest, so they go first
-            if job.wide:
-                do_wide(batch, job, work, results[job.first_result :])
+            if not job.wide:
+                narrow.do(batch, job, narrow_work, results[job.first_result :])
+            elif paired:
+                wide.do(batch, job, wide_work, in_pairs, results[job.first_result :])
             else:
-                do_narrow(batch, job, work, results[job.first_result :])
+                wide.do(batch, job, wide_work, None, results[job.first_result :])
             turn = take_turn(counter)
 
     return ffi.Kernel(worker, phases=3)

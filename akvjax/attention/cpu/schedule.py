@@ -5,7 +5,8 @@ import math
 import numba
 import numpy as np
 
-from akvjax.attention.cpu.kernel import NARROW_ROWS, NARROW_SLICES, Batch, Job, token_and_head
+from akvjax.attention.cpu.job import Batch, Job, token_and_head
+from akvjax.attention.cpu.narrow import MOST_ROWS, MOST_SLICES
 from akvjax.attention.plan import FIRST_QUERY, FIRST_SLICE, LENGTH, POSITION, QUERIES, STOP_SLICE
 from akvjax.cpu.simd import LANES, inner, load, store, zeros
 
@@ -22,7 +23,7 @@ def write(entries: np.ndarray, new: np.ndarray, slots: np.ndarray, share: int, s
 
 def most_results(tokens: int, heads: int, kv_heads: int, slices: int) -> int:
     """A bound on the rows of all jobs. Only a segment's last tile has narrow jobs, so a slice is in one such tile."""
-    return tokens * heads + slices // NARROW_SLICES * max(heads, NARROW_ROWS * kv_heads)
+    return tokens * heads + slices // MOST_SLICES * max(heads, MOST_ROWS * kv_heads)
 
 
 @numba.njit(error_model="numpy", no_cpython_wrapper=True)
@@ -35,7 +36,7 @@ def make_jobs(batch: Batch, tiles: np.ndarray) -> list[Job]:
         stop_row = first_row + tiles[tile, QUERIES] * group
         while first_row < stop_row:
             wide = tiles[tile, QUERIES] > 1 and stop_row - first_row > LANES // 4
-            rows = min(stop_row - first_row, LANES if wide else NARROW_ROWS)
+            rows = min(stop_row - first_row, LANES if wide else MOST_ROWS)
             earliest = batch.positions[first_row // group] - batch.window + 1
             latest = batch.positions[(first_row + rows - 1) // group]
             first, stop = int(np.intp(tiles[tile, FIRST_SLICE])), int(np.intp(tiles[tile, STOP_SLICE]))
@@ -43,7 +44,7 @@ def make_jobs(batch: Batch, tiles: np.ndarray) -> list[Job]:
                 first += 1
             while slices[stop - 1, POSITION] > latest:
                 stop -= 1
-            step = stop - first if wide else NARROW_SLICES
+            step = stop - first if wide else MOST_SLICES
             for kv_head in range(kv_heads):
                 for start in range(first, stop, step):
                     jobs.append(Job(kv_head, first_row, rows, start, min(start + step, stop), results, wide))
