@@ -6,11 +6,10 @@ It needs the `test` and `parity` extras.
 
 import argparse
 import re
-import subprocess
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from statistics import median
 
 import httpx
@@ -21,20 +20,15 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoModelForCausalLM
 
-import akvjax as akv
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-STEPS = 32
+import akvjax as akv
+from benchmarks.ours import MODEL, STEPS, random_ids, serving, timed
+
 ROWS = [(1, 200, 0), (1, 512, 0), (1, 2048, 0), (1, 256, STEPS), (8, 256, STEPS), (1, 2048, STEPS), (8, 2048, STEPS)]
 """Batch, prompt length and decode steps. With no steps the prefill is timed; with steps, only they are."""
 
 Prompts = list[list[dict[str, str]]]
-
-
-def timed(action: Callable[[], object]) -> float:
-    time.sleep(0.2)  # lets the other side's threads stop spinning
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
 
 
 def time_served(generate: Callable[[int], object], steps: int) -> float:
@@ -58,6 +52,34 @@ def time_transformers(model: torch.nn.Module, ids: list[np.ndarray], steps: int)
             tokens = model(tokens, cache=cache).logits.argmax(-1)
 
     return timed(decode)
+
+
+def time_library(model: object, ids: list[int], capacity: int) -> float:
+    """`append` of one token at a time, in a Python loop that reads each choice."""
+    cache = akv.replay(model, akv.History().append(ids[:-1]), logits="last", capacity=capacity)[0]
+
+    def decode(steps: int) -> None:
+        own, token = cache, ids[-1]
+        for _ in range(steps):
+            own, logits = akv.append(model, own, [token])
+            token = int(logits[-1].argmax())
+
+    decode(2)  # compiles
+    return timed(lambda: decode(STEPS))
+
+
+def compare_library(name: str, rounds: int, seed: int) -> Table:
+    model, random = akv.load(name), np.random.default_rng(seed)
+    peer = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    table = Table("tokens/s", "transformers", "append", "ratio")
+    for length, capacity in (100, 256), (700, 1024), (3000, 4096):
+        ids = random_ids(random, length)
+        times = [
+            (time_transformers(peer, [np.array(ids)], STEPS), time_library(model, ids, capacity)) for _ in range(rounds)
+        ]
+        theirs, ours = (STEPS / median(each) for each in zip(*times, strict=True))
+        table.add_row(f"after {length:,}, in {capacity:,} slots", f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.1f}×")
+    return table
 
 
 def make_prompts(template: akv.ChatTemplate, random: np.random.Generator, batch: int, length: int) -> Prompts:
@@ -101,19 +123,18 @@ def compare(name: str, url: str, rounds: int, seed: int) -> Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=MODEL)
+    parser.add_argument("--only", choices=("library", "server"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
-    options, start = parser.parse_args(), time.perf_counter()
-    command = [sys.executable, "-m", "akvjax", "serve", options.model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            ready = next(filter(None, (re.search(r"Ready at (\S+): (.*)", line) for line in server.stderr)))
-            print(f"The server was ready in {time.perf_counter() - start:.0f} s: {ready[2]}")
-            Console(width=100).print(compare(options.model, ready[1], options.rounds, options.seed))
+    options, show = parser.parse_args(), Console(width=100).print
+    if options.only != "server":
+        show(compare_library(options.model, options.rounds, options.seed))
+    if options.only != "library":
+        with serving(options.model) as server:
+            print(f"The server was ready in {server.ready_in:.1f} s")
+            show(compare(options.model, server.url, options.rounds, options.seed))
             print(f"The server's resident memory: {psutil.Process(server.pid).memory_info().rss / 1e9:.2f} GB")
-        finally:
-            server.terminate()
 
 
 if __name__ == "__main__":

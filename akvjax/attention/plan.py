@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from akvjax.cache.timeline import Timeline
+from akvjax.cpu.memory import aligned
 
 PAGE = 16
 """Slots in a page. Padding is written to page 0, so a pool that is written to holds no entries there."""
@@ -87,7 +88,7 @@ class PlanBuilder:
 
     def build(self, tokens: int, tiles: int, slices: int, reach: int | None = None) -> Plan:
         """The plan, padded to these capacities."""
-        table = np.zeros((slices, 4), np.int32)
+        table = aligned(slices * 16).view(np.int32).reshape(slices, 4)
         if self._slices:
             np.concatenate(self._slices, out=table[: self.slice_count])
         tile_table = padded(np.reshape(self.tiles, (-1, 4)), tiles)

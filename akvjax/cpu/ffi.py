@@ -37,13 +37,16 @@ class Kernel:
 
     def __init__(self, worker: Callable[[int, int, int, int], None], phases: int = 1) -> None:
         self._compiled = _compile(types.void(*[types.intp] * 4))(worker)
-        header = team.start()[0].ctypes.data, self._compiled.address, phases, team.THREADS
-        self._header = np.array(header, np.int64).view(np.int32)
+        self._header = team.start()[0].ctypes.data, self._compiled.address, phases
 
-    def __call__(self, shapes: Any, *arguments: Array, aliases: dict[int, int] | None = None) -> Any:
-        """Run it under `jit`, for results of these shapes. `aliases` maps arguments to results written in place."""
+    def __call__(self, shapes: Any, *arguments: Array, aliases: dict[int, int] | None = None, shared: int = -1) -> Any:
+        """Run it under `jit`, for results of these shapes. `aliases` maps arguments to results written in place.
+
+        `shared` has a bit for each phase that is worth splitting among threads.
+        """
+        header = np.array([*self._header, shared, team.THREADS], np.int64).view(np.int32)
         aliases = {argument + 1: result for argument, result in (aliases or {}).items()}
-        return jax.ffi.ffi_call(_register()[0], shapes, input_output_aliases=aliases)(self._header, *arguments)
+        return jax.ffi.ffi_call(_register()[0], shapes, input_output_aliases=aliases)(header, *arguments)
 
 
 def fingerprint(*modules: ModuleType) -> str:
@@ -106,7 +109,7 @@ def _register() -> tuple[str, Any]:
             metadata[_VERSION], metadata[_TRAITS] = _API_VERSION, 0
         else:
             header = _header(frame, 0, np.int64, 1)
-            team.run(header[0], header[1], frame, header[2], header[3])
+            team.run(header[0], header[1], frame, header[2], header[3], header[4])
         return 0
 
     handler = _compile(types.intp(types.intp))(handle)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from akvjax.cpu.simd import LANES, add_outer, converted, inlined, keep_rolled, load, prefetch, store, zeros
+from akvjax.cpu.simd import LANES, add_outer, converted, inlined, keep_rolled, load, prefetch, prefetch_once, store, zeros
 
 AHEAD = 2048 // LANES
 """Rows of a panel between the prefetch and the read."""
@@ -57,7 +57,10 @@ def _multiply_rows(
         for k in range(stretch * depth, (stretch + 1) * depth):
             keep_rolled()
             if ahead is not None:
-                prefetch(b, (ahead + (fetched + k * pace >> _FINE), 0), LANES)
+                if len(a) == len(empty):
+                    prefetch_once(b, (ahead + k, 0), LANES)
+                else:
+                    prefetch(b, (ahead + (fetched + k * pace >> _FINE), 0), LANES)
             sums = add_outer(sums, a, (first, k), load(b, (k, 0), LANES))
         for row in range(first, first + len(sums)):
             vector = sums[row - first]

@@ -111,6 +111,6 @@ def multiply_panels(out: np.ndarray, x: np.ndarray, panels: np.ndarray) -> None:
 
 @inner
 def _multiply_panel(out: np.ndarray, pairs: np.ndarray, units: np.ndarray, panel: np.ndarray) -> None:
-    multiply(out, pairs, panel[:-1], False, units, AHEAD // 2)
+    multiply(out, pairs, panel[:-1], False, units, AHEAD)
     for row in range(len(pairs)):
         store(out, (row, 0), load(out, (row, 0), LANES) * load(panel, (len(panel) - 1, 0), LANES))

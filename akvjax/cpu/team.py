@@ -49,16 +49,20 @@ def start() -> tuple[np.ndarray, Any]:
 
 
 @inner
-def run(address: int, worker: int, frame: int, phases: int, shares: int) -> None:
-    """Call `worker(frame, phase, share, shares)` for each share of each phase, finishing a phase before the next."""
+def run(address: int, worker: int, frame: int, phases: int, shared: int, shares: int) -> None:
+    """Call `worker(frame, phase, share, shares)` for each share of each phase, finishing a phase before the next.
+
+    A phase has just one share unless its bit is set in `shared`.
+    """
     board = words(address)
     if _atomic_add(board, _CALLERS, 1):  # another computation has the helpers
-        for task in range(phases * shares):
-            _call(worker, frame, task // shares, task % shares, shares)
-    else:
-        if board[_ASLEEP]:
-            _write(board[_ALARM], address, _atomic_swap(board, _ASLEEP, 0))  # any byte wakes one helper
-        for phase in range(phases):
+        shared = 0
+    elif board[_ASLEEP]:
+        _write(board[_ALARM], address, _atomic_swap(board, _ASLEEP, 0))  # any byte wakes one helper
+    for phase in range(phases):
+        if not shared >> phase & 1:
+            _call(worker, frame, phase, 0, 1)
+        else:
             board[_WORKER], board[_FRAME], board[_PHASE], board[_SHARES] = worker, frame, phase, shares
             board[_UNFINISHED] = shares
             _atomic_swap(board, _UNCLAIMED, shares)

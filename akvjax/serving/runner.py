@@ -62,7 +62,7 @@ class Runner:
         forward = program.forward(model, backend(backend_name), mesh)
         # A branch on an accelerator makes the host wait for the whole step, so there each effort has its own program.
         efforts = list(Effort) if on_accelerator() else [None]
-        # A plan has room for megabytes of slices, so only those in use are sent, and the device pads them.
+        # A plan has room for megabytes of slices, so only those in use are sent to an accelerator, which pads them.
         pad = jax.jit(lambda table: jnp.pad(table, [(0, slices - len(table)), (0, 0)]), in_shardings=self._whole)
         options = _ONE_THREAD if backend_name == "cpu" else None
         with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -81,7 +81,9 @@ class Runner:
 
             self._forwards = _BySize(_TOKENS, limits.tokens, start_forward)
             self._choosers = {e: _BySize(_ROWS, limits.requests, partial(start_choose, e)) for e in efforts}
-            self._pads = _BySize(_SLICES, slices, lambda size: start(pad, np.zeros((size, 4), np.int32)))
+            self._slices, self._pads = slices, None
+            if on_accelerator():
+                self._pads = _BySize(_SLICES, slices, lambda size: start(pad, np.zeros((size, 4), np.int32)))
         self._forwards.all()  # raises if one did not compile
         # On the device already, so that a step in which no request is steered uploads none.
         self._no_steer = jax.device_put(
@@ -93,9 +95,9 @@ class Runner:
     def forward(self, step: Step) -> Array:
         """Start computing the step's KV, and the last layer's output for the sequences that it samples."""
         size, forward = self._forwards.fitting(len(step.token_ids))
-        slices, pad = self._pads.fitting(step.plan.slice_count)
+        slices, pad = self._pads.fitting(step.plan.slice_count) if self._pads else (self._slices, None)
         tokens, plan, rows = self._inputs(step, size, slices)
-        plan = replace(plan, slices=pad(plan.slices))
+        plan = replace(plan, slices=pad(plan.slices)) if pad else plan
         hidden, self._pools = forward(self._weights, self._pools, self._latest, tokens, plan, rows)
         return hidden
 

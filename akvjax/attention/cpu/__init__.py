@@ -23,7 +23,8 @@ from akvjax.rope import Rope
 
 __all__ = ["attend"]
 
-_WRITE, _MERGE = 0, 2  # the phases before and after the jobs
+_WRITE, _JOBS, _MERGE = range(3)  # the phases
+_FEW = 8  # tokens, whose write and merge take less time than waiting for a thread would
 _TAIL = 16  # floats after the values in a row of results: two are used, and the rest keep rows on cache lines
 
 
@@ -57,7 +58,8 @@ def attend(
     shapes.insert(0, jax.ShapeDtypeStruct(pool.shape, pool.dtype))
     # Rounding to pairs costs less than the pool's own rounding has, unless that is none.
     kernel = _kernel(ffi.storage(pool.dtype), HAS_PAIRS and pool.dtype != jnp.float32 and not dim % pairs.STRETCH)
-    pool, output, *_ = kernel(shapes, pool, *floats, *integers, *tables, aliases={0: 0})
+    shared = 1 << _JOBS if tokens <= _FEW else -1
+    pool, output, *_ = kernel(shapes, pool, *floats, *integers, *tables, aliases={0: 0}, shared=shared)
     return output, pool
 
 
@@ -91,15 +93,17 @@ def _kernel(dtype: np.dtype, paired: bool) -> ffi.Kernel:
                 merge(output, sums, batch, job, results[job.first_result :], share, shares)
             return
         sizes, turn = (pool.shape[3], len(batch.whole)), take_turn(counter)
-        narrow_work, (wide_work, in_pairs) = narrow.make_scratch(*sizes), wide.make_scratch(*sizes)
+        narrow_work = narrow.make_scratch(*sizes)
         while turn < len(jobs):
             job = jobs[-1 - turn]  # a prefill's last tiles are its longest, so they go first
-            if not job.wide:
-                narrow.do(batch, job, narrow_work, results[job.first_result :])
-            elif paired:
-                wide.do(batch, job, wide_work, in_pairs, results[job.first_result :])
+            if job.wide:
+                work, in_pairs = wide.make_scratch(*sizes)
+                if paired:
+                    wide.do(batch, job, work, in_pairs, results[job.first_result :])
+                else:
+                    wide.do(batch, job, work, None, results[job.first_result :])
             else:
-                wide.do(batch, job, wide_work, None, results[job.first_result :])
+                narrow.do(batch, job, narrow_work, results[job.first_result :])
             turn = take_turn(counter)
 
     return ffi.Kernel(worker, phases=3)
