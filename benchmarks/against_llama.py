@@ -82,8 +82,10 @@ def compare_steps(model: str, files: dict[str, Path], rounds: int, random: np.ra
     return results
 
 
-def compare_replays(model: str, files: dict[str, Path], workload: Workload) -> dict[str, list[dict]]:
-    """akvjax plays over HTTP before and after each dtype of llama.cpp's."""
+def compare_replays(
+    model: str, files: dict[str, Path], workload: Workload, tried: list[Settings]
+) -> dict[str, list[dict]]:
+    """akvjax plays over HTTP before and after each of llama.cpp's settings."""
     template, runs = akv.ChatTemplate(model), dict[str, list[dict]]()
     shared = template.history(workload.conversation(0).messages[:1])
 
@@ -93,9 +95,8 @@ def compare_replays(model: str, files: dict[str, Path], workload: Workload) -> d
         print(f"replay, {name}: {figures}, {run.computed_tokens:,} tokens computed", flush=True)
 
     with ours.serving(model) as server:
-        for settings in (*SETTINGS, None):
-            if settings is None or settings.flash:
-                record("akvjax", *measure(server.url, workload, modes="drop", concurrency=AGENTS).runs)
+        for settings in (*tried, None):
+            record("akvjax", *measure(server.url, workload, modes="drop", concurrency=AGENTS).runs)
             if settings:
                 with (
                     closing(Llama(files[settings.weights], settings, AGENTS, 4096)) as peer,
@@ -134,6 +135,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=ours.MODEL, help="of the Llama family")
     parser.add_argument("--only", choices=("steps", "replay"))
     parser.add_argument("--rounds", type=int, default=3, help="of each step (3)")
+    parser.add_argument("--every-setting", action="store_true", help="replay without flash attention too")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default="against_llama.json")
     parser.add_argument("--plot", type=Path)
@@ -145,7 +147,8 @@ def main() -> None:
         if options.only != "replay":
             results["steps"] = compare_steps(options.model, files, options.rounds, np.random.default_rng(options.seed))
         if options.only != "steps":
-            results["replay"] = compare_replays(options.model, files, Workload(seed=options.seed))
+            tried = [each for each in SETTINGS if each.flash or options.every_setting]
+            results["replay"] = compare_replays(options.model, files, Workload(seed=options.seed), tried)
     options.output.write_text(json.dumps(results, indent=1) + "\n")
     print(*(f"{name}: {mine / theirs:.2f}×" for name, (mine, theirs) in headline(results).items()), sep="\n")
     if options.plot:

@@ -56,16 +56,21 @@ def time_transformers(model: torch.nn.Module, ids: list[np.ndarray], steps: int)
 
 def time_library(model: object, ids: list[int], capacity: int) -> float:
     """`append` of one token at a time, in a Python loop that reads each choice."""
-    cache = akv.replay(model, akv.History().append(ids[:-1]), logits="last", capacity=capacity)[0]
+    cache, logits = akv.replay(model, akv.History().append(ids), logits="last", capacity=capacity)
 
     def decode(steps: int) -> None:
-        own, token = cache, ids[-1]
+        nonlocal cache, logits
         for _ in range(steps):
-            own, logits = akv.append(model, own, [token])
-            token = int(logits[-1].argmax())
+            cache, logits = akv.append(model, cache, [int(logits.argmax())])
+        logits.block_until_ready()
 
     decode(2)  # compiles
     return timed(lambda: decode(STEPS))
+
+
+def add_row(table: Table, label: str, rounds: list[list[float]]) -> None:
+    theirs, *ours = map(median, zip(*rounds, strict=True))
+    table.add_row(label, f"{theirs:.0f}", *(text for rate in ours for text in (f"{rate:.0f}", f"{rate / theirs:.1f}×")))
 
 
 def compare_library(name: str, rounds: int, seed: int) -> Table:
@@ -77,8 +82,7 @@ def compare_library(name: str, rounds: int, seed: int) -> Table:
         times = [
             (time_transformers(peer, [np.array(ids)], STEPS), time_library(model, ids, capacity)) for _ in range(rounds)
         ]
-        theirs, ours = (STEPS / median(each) for each in zip(*times, strict=True))
-        table.add_row(f"after {length:,}, in {capacity:,} slots", f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs:.1f}×")
+        add_row(table, f"after {length:,}, in {capacity:,} slots", [[STEPS / each for each in row] for row in times])
     return table
 
 
@@ -113,11 +117,8 @@ def compare(name: str, url: str, rounds: int, seed: int) -> Table:
     table = Table("tokens/s", "transformers", "Engine", "ratio", "HTTP", "ratio")
     measure(1, 64, 4)
     for batch, length, steps in ROWS:
-        theirs, *ours = map(median, zip(*(measure(batch, length, steps) for _ in range(rounds)), strict=True))
         label = f"decode, batch {batch}, after {length:,}" if steps else f"prefill of {length:,}"
-        table.add_row(
-            label, f"{theirs:.0f}", *(text for rate in ours for text in (f"{rate:.0f}", f"{rate / theirs:.1f}×"))
-        )
+        add_row(table, label, [measure(batch, length, steps) for _ in range(rounds)])
     return table
 
 

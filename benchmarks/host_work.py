@@ -18,11 +18,13 @@ from statistics import median
 
 from transformers import AutoTokenizer
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import akvjax as akv
 from akvjax.serving.planning import plan_chat
 from akvjax.serving.schema import ChatRequest
+from benchmarks.ours import MODEL, narrow_engine
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 5
 CONTROL_TOKEN = re.compile(r"<\|\w+\|>|</?(?:think|tool_response|(?:minimax:)?tool_call)>|\]~!b\[|\]~b\]|\[e~\[")
 TOOLS = [
@@ -79,9 +81,25 @@ def compare(name: str, source: str | None) -> None:
         print(f"| {name} | {count:,} | {len(ours(first)):,} | {' | '.join(cells)} |", flush=True)
 
 
+def compare_whole_turn() -> None:
+    """All that `Service.chat` does for one more turn, the steps of a narrow model included, against tokenising."""
+    template, messages = akv.ChatTemplate(MODEL), conversation(210 + 2 * ROUNDS, seed=0)
+    service, plain, rows = akv.Service(narrow_engine(), template), AutoTokenizer.from_pretrained(MODEL), []
+    for count in range(210, len(messages) + 1, 2):
+        body = json.loads(
+            json.dumps({"messages": messages[:count], "max_tokens": 1, "cache_policy": "rolling_drop:12"})
+        )
+        text = "".join(message["content"] for message in messages[:count])
+        rows.append((milliseconds(plain.backend_tokenizer.encode, text), milliseconds(service.chat, body)))
+    theirs, ours = map(median, zip(*rows[1:], strict=True))
+    tokens = service.plan(body)["prompt_tokens"]
+    print(f"\nA whole turn on {tokens:,} tokens: {ours:.0f} ms, {ours / theirs:.2f} of tokenising's {theirs:.0f} ms")
+
+
 if __name__ == "__main__":
     print("| template | messages | tokens | plain, ms | first turn, ms | ratio | next turn, ms | ratio |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for path in map(Path, sys.argv[1:]):
         compare(path.stem, path.read_text())
     compare("SmolLM2", None)
+    compare_whole_turn()

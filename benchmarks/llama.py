@@ -31,11 +31,9 @@ class Settings(NamedTuple):
     weights: str
     """F16 or BF16."""
     flash: bool
-    unified: bool = False
-    """Whether sequences share one cache."""
 
     def __str__(self) -> str:
-        return f"{self.weights}, flash attention {'on' if self.flash else 'off'}" + ", one cache" * self.unified
+        return f"{self.weights}, flash attention {'on' if self.flash else 'off'}"
 
 
 def convert(model: str, weights: str, path: Path) -> Path:
@@ -82,7 +80,7 @@ class Llama:
         options = api.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.n_batch = sequences * slots, sequences, BATCH
         options.n_threads = options.n_threads_batch = THREADS
-        options.flash_attn_type, options.kv_unified = int(settings.flash), settings.unified
+        options.flash_attn_type, options.kv_unified = int(settings.flash), False
         self._context, self._batch = api.llama_init_from_model(self._model, options), api.llama_batch_init(BATCH, 0, 1)
         self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self.memory, self.sequences = api.llama_get_memory(self._context), sequences

@@ -1,17 +1,23 @@
-"""akvjax's side of the CPU benchmarks: an engine's steps, timed, and a server in another process."""
+"""akvjax's side of the CPU benchmarks: engines, servers, and the clocks that time them."""
 
 import re
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
+import httpx
 import numpy as np
 
 import akvjax as akv
+from akvjax.serving.app import make_app
+from akvjax.serving.server import listening
+from benchmarks import presets
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 32
@@ -38,6 +44,34 @@ def serving(model: str, *options: str) -> Iterator[Server]:
             yield Server(ready[1], server.pid, time.perf_counter() - start)
         finally:
             server.terminate()
+
+
+@contextmanager
+def client_of(engine: akv.Engine) -> Iterator[httpx.Client]:
+    """Of a server in this process."""
+    app, stop = make_app(), threading.Event()
+    app.state.service = akv.Service(engine, akv.ChatTemplate(MODEL))
+    (loop := threading.Thread(target=engine.run, args=(stop,))).start()
+    try:
+        with listening(app, "127.0.0.1", 0) as url, httpx.Client(base_url=f"{url}/v1", timeout=600) as client:
+            yield client
+    finally:
+        stop.set()
+        loop.join()
+
+
+def narrow_engine(slots: int = 2**19) -> akv.Engine:
+    """With an empty cache, `MODEL`'s vocabulary and one narrow layer, so that what takes time is the host's work."""
+    (engine := _narrow_engine(slots)).flush()
+    return engine
+
+
+@cache
+def _narrow_engine(slots: int) -> akv.Engine:
+    shape = dict.fromkeys(("hidden_size", "intermediate_size", "head_dim"), 64)
+    shape |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1)
+    folder = presets.folder("qwen3-8b", **shape, vocab_size=49_152, max_position_embeddings=2**17)
+    return akv.Engine(folder, load_format="dummy", max_total_tokens=slots, max_running_requests=64)
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -8,58 +8,26 @@ The model has one narrow layer, so that what shows is the host's work.
 import argparse
 import re
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from statistics import median
 
-import httpx
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import akvjax as akv
 from akvjax.cache.history import Edit
-from akvjax.serving.app import make_app
-from akvjax.serving.server import listening
-from benchmarks import presets
 from benchmarks.host_work import conversation
-from benchmarks.ours import GREEDY, MODEL, random_ids
+from benchmarks.ours import GREEDY, client_of, narrow_engine, random_ids
 
-NARROW = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 49_152, "head_dim": 64}
-NARROW |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 2**17}
 ROUNDS, TURN = 3, 170
 Random = np.random.Generator
 Work = Callable[[], object]
-
-
-@cache
-def engine_of(slots: int) -> akv.Engine:
-    folder = presets.folder("qwen3-8b", **NARROW)
-    return akv.Engine(folder, load_format="dummy", max_total_tokens=slots, max_running_requests=64)
-
-
-def fresh_engine(slots: int = 2**19) -> akv.Engine:
-    (engine := engine_of(slots)).flush()
-    return engine
-
-
-@contextmanager
-def client_of(engine: akv.Engine) -> Iterator[httpx.Client]:
-    app, stop = make_app(), threading.Event()
-    app.state.service = akv.Service(engine, akv.ChatTemplate(MODEL))
-    (loop := threading.Thread(target=engine.run, args=(stop,))).start()
-    try:
-        with listening(app, "127.0.0.1", 0) as url, httpx.Client(base_url=f"{url}/v1", timeout=600) as client:
-            yield client
-    finally:
-        stop.set()
-        loop.join()
 
 
 def rolling(ids: list[int], turn: int = TURN, keep: int = 12) -> akv.History:
@@ -73,37 +41,37 @@ def history_of_turns(turns: int, random: Random) -> Iterator[Work]:
 
 
 def cold_restore(tokens: int, random: Random) -> Iterator[Work]:
-    engine, history = fresh_engine(), rolling(random_ids(random, tokens))
+    engine, history = narrow_engine(), rolling(random_ids(random, tokens))
     yield lambda: engine.generate(history, GREEDY)
 
 
 def warm_turn(tokens: int, random: Random) -> Iterator[Work]:
-    engine, ids = fresh_engine(), random_ids(random, tokens)
+    engine, ids = narrow_engine(), random_ids(random, tokens)
     engine.generate(rolling(ids[:-TURN]), GREEDY)
     history = rolling(ids)
     yield lambda: engine.generate(history, GREEDY)
 
 
 def long_reply(tokens: int, random: Random) -> Iterator[Work]:
-    engine, sampling = fresh_engine(), akv.Sampling(tokens, ignore_eos=True, frequency_penalty=0.5)
+    engine, sampling = narrow_engine(), akv.Sampling(tokens, ignore_eos=True, frequency_penalty=0.5)
     yield lambda: engine.generate(akv.History().append(random_ids(random, 9)), sampling)
 
 
 def queue(requests: int, random: Random) -> Iterator[Work]:
-    engine, histories = fresh_engine(), [akv.History().append(random_ids(random, 23)) for _ in range(requests)]
+    engine, histories = narrow_engine(), [akv.History().append(random_ids(random, 23)) for _ in range(requests)]
     yield lambda: engine.generate(histories, replace(GREEDY, max_tokens=3))
 
 
 def eviction(conversations: int, random: Random) -> Iterator[Work]:
     """Two turns of each, in a pool that holds five."""
-    engine, talks = fresh_engine(2**11), [random_ids(random, 900) for _ in range(conversations)]
+    engine, talks = narrow_engine(2**11), [random_ids(random, 900) for _ in range(conversations)]
     turns = [[rolling(ids[:stop], 60, 4) for ids in talks] for stop in (840, 900)]
     yield lambda: [engine.generate(histories, GREEDY) for histories in turns]
 
 
 def full_trie(nodes: int, random: Random) -> Iterator[Work]:
     """The same 100 new requests, whatever the trie holds."""
-    engine = fresh_engine()
+    engine = narrow_engine()
     engine.generate([rolling(random_ids(random, 2 * 104), 2, 2) for _ in range(nodes // 100)], GREEDY)
     assert len(engine.trie.nodes) >= nodes
     histories = [rolling(random_ids(random, 50), 5, 2) for _ in range(100)]
@@ -114,7 +82,7 @@ def next_request(messages: int, random: Random) -> Iterator[Work]:
     """Of about 500 tokens a message."""
     talk = conversation(messages + 2, int(random.integers(2**30)))
     body = {"max_tokens": 1, "cache_policy": "rolling_drop:12"}
-    with client_of(fresh_engine()) as client:
+    with client_of(narrow_engine()) as client:
         client.post("/chat/completions", json=body | {"messages": talk[:-2]}).raise_for_status()
         yield lambda: client.post("/chat/completions", json=body | {"messages": talk}).raise_for_status()
 
@@ -122,7 +90,7 @@ def next_request(messages: int, random: Random) -> Iterator[Work]:
 def stream(tokens: int, random: Random, clients: int = 1) -> Iterator[Work]:
     body = {"max_tokens": tokens, "ignore_eos": True, "stream": True, "logprobs": True, "top_logprobs": 5}
     bodies = [body | {"messages": [{"role": "user", "content": str(random.random())}]} for _ in range(clients)]
-    with client_of(fresh_engine()) as client, ThreadPoolExecutor(clients) as threads:
+    with client_of(narrow_engine()) as client, ThreadPoolExecutor(clients) as threads:
         yield lambda: [*threads.map(lambda one: client.post("/chat/completions", json=one).raise_for_status(), bodies)]
 
 

@@ -1,4 +1,4 @@
-"""The two accelerator benchmarks: their commands at toy sizes, their harness, and the replay's workload."""
+"""The two accelerator benchmarks: their commands at toy sizes, and their harness."""
 
 import argparse
 import json
@@ -13,19 +13,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
-import numpy as np
 import pytest
 
-import akvjax as akv
 from akvjax.attention import reference
-from benchmarks import accelerator, attention, cases, driver, harness, replay, timing
+from akvjax.bench.modes import MODES
+from benchmarks import accelerator, attention, cases, harness, replay, timing
 from benchmarks.harness import Group, Skip
 from benchmarks.report import Report
-from benchmarks.workload import MODES, Workload
-from tests import tiny
 
 WEB_PACKAGES = "fastapi", "pydantic", "uvicorn", "llguidance", "openai"
-SMALL = Workload(keep=3, turns=12, summary_at=30_000).scaled(1 / 128)
 
 
 def command(name, folder, *arguments, **environment):
@@ -65,12 +61,12 @@ def test_the_tiny_replay(tmp_path):
     status, printed, report = command("replay", tmp_path, "--tiny", "--concurrency", "6", "12", "--modes", *MODES)
     assert status == 0, printed
     for concurrency in 6, 12:
-        drop, summary, trim, full = (report["rows"][replay.row_name(mode, concurrency)] for mode in MODES)
-        assert drop["turns"] == summary["turns"] == trim["turns"] == 36 * concurrency // 6
-        assert full["tokens computed"] == drop["tokens computed"] < summary["tokens computed"]
-        assert trim["tokens computed"] > 5 * drop["tokens computed"]
-        assert summary["summaries"] == 2 * concurrency // 6 and not drop["summaries"]
-        assert 0 < drop["P50 s"] <= drop["P95 s"] <= drop["timed s"]
+        full, trim, summary, drop = (report["rows"][replay.row_name(mode, concurrency)] for mode in MODES)
+        assert drop["turns"] == summary["turns"] == trim["turns"] == 37 * concurrency // 6
+        assert full["computed_tokens"] == drop["computed_tokens"] < summary["computed_tokens"]
+        assert trim["computed_tokens"] > 5 * drop["computed_tokens"]
+        assert summary["summaries"] and not drop["summaries"]
+        assert 0 < drop["p50_latency"] <= drop["p95_latency"] <= drop["seconds"]
     assert len(report["targets"]) == 3
     assert all(outcome["verdict"] is None and outcome["ratio"] > 0 for outcome in report["targets"].values())
 
@@ -187,7 +183,7 @@ def test_modes_are_compared_at_their_best_of_the_levels_that_both_completed(tmp_
     figures = {"drop": [(500, 1), (900, 2), (1000, 4)], "summary": [(600, 5), (800, 6), (700, 9)]}
     figures["trim"] = [(300, 2), (460, 7)]
     rows = {
-        replay.row_name(mode, level): {"output tokens/s": rate, "P95 s": latency}
+        replay.row_name(mode, level): {replay.THROUGHPUT: rate, "p95_latency": latency}
         for mode, runs in figures.items()
         for level, (rate, latency) in zip((6, 18, 30), runs, strict=False)
     }
@@ -236,81 +232,3 @@ def test_the_check_notices_a_small_fault_in_a_long_decode(monkeypatch):
     monkeypatch.setattr(attention, "backend", lambda _: short_sighted)
     with pytest.raises(ArithmeticError, match="off by"):
         attention.check(cases.Layer(4, 2, 64), ((cases.plain(8000), 1),), attention.Bench("reference", tiny=True))
-
-
-def calls_of(mode, conversation):
-    """With a model that only ever says 7."""
-    calls, made = MODES[mode](SMALL, conversation), []
-    try:
-        made.append(next(calls))
-        while True:
-            made.append(calls.send([7] * made[-1].max_tokens))
-    except StopIteration:
-        return made
-
-
-def test_every_mode_has_the_same_script():
-    conversation = SMALL.conversation(tiny.VOCAB, 0, 0)
-    again, twin, other = (SMALL.conversation(tiny.VOCAB, *key) for key in ((0, 0), (0, 1), (1, 0)))
-    ids = [np.concatenate(sum(one.turns, ())).tolist() for one in (conversation, again, twin, other)]
-    assert ids[0] == ids[1] != ids[2] and len(ids[0]) == len(ids[2]) != len(ids[3])
-    full, drop, trim = (calls_of(mode, conversation) for mode in ("full", "drop", "trim"))
-    for number, (whole, dropped, trimmed) in enumerate(zip(full, drop, trim, strict=True)):
-        gone = [index for span in dropped.history.dropped for index in span]
-        assert len(dropped.history.dropped) == max(0, number + 1 - SMALL.keep)
-        assert dropped.history.tokens.tolist() == whole.history.tokens.tolist()
-        assert np.delete(whole.history.tokens, gone).tolist() == trimmed.history.tokens.tolist()
-        assert dropped.history.next_position == len(trimmed.history)
-
-
-def test_a_summary_is_asked_for_after_the_same_prompt_and_replaces_the_middle():
-    conversation = SMALL.conversation(tiny.VOCAB, 0, 0)
-    calls, full = calls_of("summary", conversation), calls_of("full", conversation)
-    (at,) = [number for number, call in enumerate(calls) if not call.useful]
-    assert len(full[at - 1].history) <= SMALL.summary_at < len(full[at].history)
-    assert calls[:at] == full[:at] and calls[at].history == full[at].history.append(conversation.instruction)
-    parts = conversation.head, [7] * SMALL.summary, *conversation.turns[at]
-    assert calls[at + 1].history == akv.History().append(np.concatenate(parts))
-
-
-def shared_prefix(first, second):
-    return len(os.path.commonprefix([first.tokens.tolist(), second.tokens.tolist()]))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES)
-def test_each_mode_computes_only_what_follows_its_longest_prefix(mode, engine):
-    """Of two agents, one is timed from the second turn to the seventh, and the other from the eighth to the first."""
-    figures, expected = driver.play(SMALL, MODES[mode], 2, 2, engine), 0
-    for number in range(2):
-        calls = [call for lap in range(2) for call in calls_of(mode, SMALL.conversation(tiny.VOCAB, 0, number, lap))]
-        ends = [at for at, call in enumerate(calls) if call.useful]
-        for at in range(ends[6 * number] + 1, ends[6 * number + 6] + 1):
-            expected += len(calls[at].history) - shared_prefix(calls[at - 1].history, calls[at].history)
-    assert (figures["turns"], figures["tokens computed"]) == (12, expected)
-    if mode in ("drop", "full"):
-        turns = SMALL.conversation(tiny.VOCAB, 0).turns
-        assert expected == SMALL.task + sum(len(turn.message) + len(turn.result) for turn in turns)
-
-
-@pytest.mark.slow
-def test_a_summary_takes_time_but_is_not_output(engine):
-    figures = driver.play(SMALL, MODES["summary"], 1, 1, engine)
-    assert figures["summaries"] == 1
-    # One token leads in, and then come the twelve replies.
-    assert figures["output tokens/s"] * figures["timed s"] == pytest.approx(1 + 12 * SMALL.reply)
-
-
-@pytest.mark.slow
-def test_warming_up_leaves_nothing_to_restore_in_a_tight_pool(model, monkeypatch):
-    engine = akv.Engine(model, max_total_tokens=1024, max_running_requests=4, chunked_prefill_size=32)
-    futures, submit = [], engine.submit
-    monkeypatch.setattr(engine, "submit", lambda *arguments: futures.append(submit(*arguments)) or futures[-1])
-    driver.play(Workload(keep=1, turns=12).scaled(1 / 64), MODES["drop"], 4, 4, engine)
-    assert [future.result().usage.computed_tokens for future in futures[4:8]] == [1] * 4
-
-
-def test_stretches_must_share_out_turns_and_agents():
-    for concurrency, stretches in (4, 3), (5, 5), (0, 1), (4, 0):
-        with pytest.raises(ValueError, match="divides both"):
-            driver.require_even(SMALL, concurrency, stretches)

@@ -60,3 +60,8 @@ def test_the_library_page():
     names = {}
     exec(code_of("docs/library.md"), names)
     assert len(set(names["each_dropped_alone"].tolist())) == 20
+
+
+def test_the_bench_page():
+    exec(code_of("docs/bench.md"), names := {})
+    assert names["figures"]["runs"][0]["output_tokens"] == 2 * 5 * 8

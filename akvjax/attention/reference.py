@@ -21,13 +21,21 @@ def score(
     distance: Int[Array, "token slot"],
     live: Bool[Array, "slot"],
     window: int | None,
+    few: bool = False,
 ) -> Float[Array, "token head slot"]:
-    """Scaled dot products, or `HIDDEN` where the key is dead, ahead of the query, or out of its window."""
+    """Scaled dot products, or `HIDDEN` where the key is dead, ahead of the query, or out of its window.
+
+    With `few`, the queries are transposed and the keys are not, which for one token is several times as fast on a CPU.
+    """
     tokens, heads, dim = query.shape
     grouped = query.reshape(tokens, keys.shape[0], -1, dim) * dim**-0.5
-    scores = jnp.einsum("tkgd,ksd->tkgs", grouped, keys, precision="highest").reshape(tokens, heads, -1)
+    if few:
+        scores = lax.optimization_barrier(jnp.einsum("ksd,tkgd->kstg", keys, grouped, precision="highest"))
+        scores = scores.transpose(2, 0, 3, 1)
+    else:
+        scores = jnp.einsum("tkgd,ksd->tkgs", grouped, keys, precision="highest")
     visible = live & (distance >= 0) & (True if window is None else distance < window)
-    return jnp.where(visible[:, None], scores, HIDDEN)
+    return jnp.where(visible[:, None], scores.reshape(tokens, heads, -1), HIDDEN)
 
 
 def mix(

@@ -11,11 +11,11 @@ from akvjax.study.tables import Shown, Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_HEADINGS = "mode", "agents", "output tokens/s", "P50 s", "P95 s", "first token P50 s", "P95 s", "tokens computed"
+_HEADINGS = "mode", "agents", "output tokens/s", "P50 s", "P95 s", "first P50 s", "first P95 s", "tokens computed"
 _PANELS = {
     "output_tokens_per_second": "output tokens a second",
-    "p95_latency": "P95 latency of a turn, seconds",
-    "p50_first_token": "median time to first token, seconds",
+    "p95_latency": "P95 latency, seconds",
+    "p50_first_token": "P50 first token, seconds",
 }
 
 

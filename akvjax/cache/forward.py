@@ -152,7 +152,7 @@ def _attend_to_cache(
 
     def attend_one(token: tuple[Array, Array]) -> Array:
         one, position = token[0][None], token[1][None, None]
-        old = reference.score(one, cached_keys, position - cache.positions, cache.live, window)
+        old = reference.score(one, cached_keys, position - cache.positions, cache.live, window, few=len(query) == 1)
         new = reference.score(one, keys, position - positions, real, window)
         # One softmax over both, without the copies that joining them would take.
         peak = jnp.maximum(old.max(-1, keepdims=True), new.max(-1, keepdims=True))

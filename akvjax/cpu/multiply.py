@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from akvjax.cpu.simd import LANES, add_outer, converted, inlined, keep_rolled, load, prefetch, prefetch_once, store, zeros
+from akvjax.cpu.simd import LANES, add_outer, converted, inlined, keep_rolled, load, prefetch, store, zeros
 
 AHEAD = 2048 // LANES
 """Rows of a panel between the prefetch and the read."""
@@ -17,8 +17,8 @@ def multiply(
 ) -> None:
     """Set `out` to a @ b, or add that to it. `b` and `out` are `LANES` wide.
 
-    With `units`, `a` and `b` are pairs, and each row of `a` is cut into equal stretches that count in these. With `ahead`, what
-    follows `b` in memory is taken to be the next `b`.
+    With `units`, `a` and `b` are pairs, and each row of `a` is cut into equal stretches that count in these. With
+    `ahead`, what follows `b` in memory is taken to be the next `b`.
     """
     # The first pass needs all of `b` at once, so each pass fetches a share of the next.
     pace = (1 << _FINE) // max(-(-len(a) // _HEIGHT), 1)
@@ -57,10 +57,7 @@ def _multiply_rows(
         for k in range(stretch * depth, (stretch + 1) * depth):
             keep_rolled()
             if ahead is not None:
-                if len(a) == len(empty):
-                    prefetch_once(b, (ahead + k, 0), LANES)
-                else:
-                    prefetch(b, (ahead + (fetched + k * pace >> _FINE), 0), LANES)
+                prefetch(b, (ahead + (fetched + k * pace >> _FINE), 0), LANES)
             sums = add_outer(sums, a, (first, k), load(b, (k, 0), LANES))
         for row in range(first, first + len(sums)):
             vector = sums[row - first]

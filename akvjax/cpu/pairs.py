@@ -1,8 +1,8 @@
 """Products in 16-bit integers, which x86 multiplies twice as fast as float32.
 
 Each `STRETCH` of a row is counted in a *unit* that brings its norm to just under 2**15, and each output's weights in
-one that keeps their stretches' norms under 2**16. By Cauchy and Schwarz no sum then overflows 32 bits, so sums are exact.
-A weight's unit is a power of two, so all but the smallest weights are exact too.
+one that keeps their stretches' norms under 2**16. By Cauchy and Schwarz no sum then overflows 32 bits, so sums are
+exact. A weight's unit is a power of two, so all but the smallest weights are exact too.
 """
 
 import math

@@ -23,7 +23,7 @@ _BLOCK = 96  # the most rows of the input that meet each panel in turn, and so s
 
 
 def pack(weight: Shaped[Any, "... output input"], arena: Arena) -> Shaped[Any, "... panel _ lane"]:
-    """Cut the outputs into panels of `LANES`, padded with zeros. 16-bit weights become `pairs`, where that is faster."""
+    """Cut the outputs into panels of `LANES`, padded with zeros. 16-bit weights become `pairs` where that is faster."""
     rows = np.asarray(weight).view(ffi.storage(weight.dtype))
     *stacked, outputs, inputs = rows.shape
     paired = simd.HAS_PAIRS and rows.itemsize == 2 and not inputs % pairs.STRETCH

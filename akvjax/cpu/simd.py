@@ -1,6 +1,6 @@
 """Vectors of float32 for Numba. LLVM maps any number of lanes onto the machine's registers, so no width is fixed.
 
-A `Vector` takes `+`, `-`, `*` and `/` with another or with a number. A *block* is a tuple of vectors, held in registers.
+A `Vector` takes `+`, `-`, `*` and `/` with another or a number. A *block* is a tuple of vectors, held in registers.
 Loads and stores take an array whose last axis is contiguous, and the index of the first lane; nothing checks bounds.
 
 An int32 array holds *pairs* of int16s. A vector carries their bits as they are, and so too the int32 sums of their
@@ -207,24 +207,17 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     return _typed(types.void(array, index, vector), vector.lanes, emit)
 
 
-def _prefetcher(locality: int) -> Any:
-    @_sized
-    def start_fetching(_: Any, array: Any, index: Any, lanes: Any) -> Any:
-        def emit(code: _Code) -> None:
-            start = code.builder.bitcast(code.pointer(0), cgutils.voidptr_t)
-            for offset in range(0, code.lanes * array.dtype.bitwidth // 8, _CACHE_LINE):
-                line = code.builder.gep(start, [_INT(offset)])
-                code.call("llvm.prefetch.p0", ir.VoidType(), line, _INT(0), _INT(locality), _INT(1))
+@_sized
+def prefetch(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """Start fetching what `load` would read. An index out of bounds is harmless."""
 
-        return _typed(types.void(array, index, lanes), lanes.literal_value, emit)
+    def emit(code: _Code) -> None:
+        start = code.builder.bitcast(code.pointer(0), cgutils.voidptr_t)
+        for offset in range(0, code.lanes * array.dtype.bitwidth // 8, _CACHE_LINE):
+            line = code.builder.gep(start, [_INT(offset)])
+            code.call("llvm.prefetch.p0", ir.VoidType(), line, _INT(0), _INT(3), _INT(1))
 
-    return start_fetching
-
-
-prefetch = _prefetcher(3)
-"""Start fetching what `load` would read. An index out of bounds is harmless."""
-prefetch_once = _prefetcher(0 if "+sse4a" in _FEATURES else 3)
-"""The same, for what is read once. AMD's processors then keep the rest of their caches, at no cost in bandwidth."""
+    return _typed(types.void(array, index, lanes), lanes.literal_value, emit)
 
 
 def _lanewise(emit: Callable[[ir.IRBuilder, Any, Any], Any]) -> Any:

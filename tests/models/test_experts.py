@@ -77,8 +77,8 @@ def test_each_row_meets_its_own_expert(pack, form):
         chosen = choices(tokens, experts)
         here, safe = chosen < experts, chosen % experts
         expected = (np.einsum("ti,eoi->teo", np.float64(x), exact) + stack.bias)[np.arange(tokens)[:, None], safe]
-        # Products of 16-bit numbers are exact in float32, unless the CPU rounds them to pairs of integers. FP8 times its
-        # scale may be rounded to bfloat16 first.
+        # Products of 16-bit numbers are exact in float32, unless the CPU rounds them to pairs of integers. FP8 times
+        # its scale may be rounded to bfloat16 first.
         tolerance = (2e-2 if form == "fp8" else 6e-4 if packed.weight.dtype == np.int32 else 1e-4) * expected.std()
         np.testing.assert_allclose(product(packed, np.float32(x), chosen, height)[here], expected[here], atol=tolerance)
 

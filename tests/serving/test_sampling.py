@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import jax
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import akvjax as akv
 from akvjax import History, Sampling
 from akvjax.serving import runner
-from akvjax.serving.sampler import Options, Steer, sample
+from akvjax.serving.sampler import Effort, Options, Steer, sample
 
 CHANCES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 DRAWS = 4000
@@ -36,6 +37,22 @@ def test_draws_follow_the_filtered_distribution(options, weights):
     np.testing.assert_allclose(shares, expected, atol=0.03)  # four standard deviations
     assert not shares[expected == 0].any()
     np.testing.assert_allclose(logprobs[:, 0], np.log(CHANCES)[ids[:, 0]], atol=1e-5)
+
+
+@pytest.mark.parametrize("effort", [None, Effort.RANK])
+def test_draws_from_many_blocks_keep_to_each_rows_own_limit(effort):
+    """Some limits fall among the likeliest few tokens and some far beyond, in one batch."""
+    chances = np.random.default_rng(0).permutation(np.arange(1, 701) ** -0.7)
+    chances, ranks = chances / chances.sum(), np.argsort(np.argsort(-chances))
+    nucleus = np.cumsum(np.sort(chances)[::-1]).searchsorted([0.2, 0.9]) + 1
+    kinds = [{}, {"top_k": 30}, {"top_k": 400}, {"top_p": 0.2}, {"top_p": 0.9}]
+    rows = Options.of([(Sampling(**kind), seed, 0) for seed in range(1000) for kind in kinds], 5000)
+    ids = jax.jit(partial(sample, effort=effort))(np.tile(np.log(chances), (5000, 1)), rows, Steer.none(5000, 1)).ids
+    for drawn, kept in zip(np.reshape(ids[:, 0], (1000, 5)).T, [700, 30, 400, *nucleus], strict=True):
+        assert 0.95 * kept - 1 <= ranks[drawn].max() < kept
+        expected = np.cumsum(chances * (ranks < kept))
+        shares = np.cumsum(np.bincount(drawn, minlength=700)) / 1000
+        assert np.abs(shares - expected / expected[-1]).max() < 0.062  # Kolmogorov and Smirnov's, at 0.001
 
 
 def test_a_seed_fixes_the_draws_whatever_the_batch_or_the_cache(engine):
