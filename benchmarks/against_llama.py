@@ -19,7 +19,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import akvjax as akv
-from akvjax.bench import Run, Workload, driver, local, measure
+from akvjax.bench import Run, Workload, driver, local, measure, modes
 from akvjax.models.capacity import weight_bytes
 from akvjax.study.figures import panels
 from benchmarks import llama, ours
@@ -86,8 +86,10 @@ def compare_replays(
     model: str, files: dict[str, Path], workload: Workload, tried: list[Settings]
 ) -> dict[str, list[dict]]:
     """akvjax plays over HTTP before and after each of llama.cpp's settings."""
-    template, runs = akv.ChatTemplate(model), dict[str, list[dict]]()
-    shared = template.history(workload.conversation(0).messages[:1])
+    history_of, runs = partial(local.history_by, akv.ChatTemplate(model)), dict[str, list[dict]]()
+    # llama.cpp reads its cache's holes too, so it is given no more room than the conversations need.
+    lasts = ([*modes.turns(workload, workload.conversation(n), "drop", "0" * 8)][-1][0] for n in range(AGENTS))
+    slots = max(history_of(call).peak_position + call.max_tokens for call in lasts)
 
     def record(name: str, run: Run) -> None:
         runs.setdefault(name, []).append(run._asdict())
@@ -99,8 +101,8 @@ def compare_replays(
             record("akvjax", *measure(server.url, workload, modes="drop", concurrency=AGENTS).runs)
             if settings:
                 with (
-                    closing(Llama(files[settings.weights], settings, AGENTS, 4096)) as peer,
-                    llama.asking(peer, partial(local.history_by, template), shared) as ask,
+                    closing(Llama(files[settings.weights], settings, AGENTS, slots)) as peer,
+                    llama.asking(peer, history_of) as ask,
                 ):
                     record(str(settings), driver.play(ask, workload, "drop", AGENTS))
     return runs

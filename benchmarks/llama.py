@@ -179,13 +179,10 @@ class _Request:
 
 
 @contextmanager
-def asking(llama: Llama, history_of: Callable[[Call], History], shared: History) -> Iterator[Ask]:
-    """Each thread that asks has a sequence of its own, which starts with the `shared` prompt computed already."""
-    inbox, own, free = queue.Queue[_Request | None](), threading.local(), []
-    for number in range(llama.sequences):
-        free.append(sequence := Sequence(llama, number))
-        sequence.begin(shared)
-        llama.decode([sequence.next_part(BATCH)])
+def asking(llama: Llama, history_of: Callable[[Call], History]) -> Iterator[Ask]:
+    """Each thread that asks has a sequence of its own."""
+    inbox, own = queue.Queue[_Request | None](), threading.local()
+    free = [Sequence(llama, number) for number in range(llama.sequences)]
 
     def ask(call: Call, over: threading.Event) -> Answer:
         own.sequence = getattr(own, "sequence", None) or free.pop()

@@ -16,7 +16,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that a checkout runs with nothing installed
 
 import akvjax as akv
-from akvjax.bench import driver, local
+from akvjax.bench import driver, local, sweep
 from akvjax.bench.modes import MODES, Call
 from akvjax.bench.workload import CALL_TOKENS, Workload
 from akvjax.cache.history import Edit
@@ -97,8 +97,7 @@ def main() -> int:
     workload = replace(paper, summary_at=options.summary_at, summary=options.summary_tokens, seed=options.seed)
     workload, levels = workload.scaled(TINY_SCALE if options.tiny else SCALE), options.concurrency
     try:
-        for concurrency in levels:
-            driver.require_shares(workload, concurrency, options.stretches)
+        sweep.planned(workload, options.modes, levels, options.stretches)
     except ValueError as error:
         parser.error(str(error))
     rows = {

@@ -5,15 +5,15 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from itertools import chain, count, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from akvjax.bench.modes import Call, Turn, turns
+from akvjax.bench.modes import Call, Turn, openings, turns
 from akvjax.bench.workload import Workload
 from akvjax.errors import InputError, require_number
+from akvjax.study.trajectories import Trajectory
 
 MOST_AGENTS = 1024
 
@@ -57,11 +57,10 @@ class _Timed(NamedTuple):
 
 def require_shares(workload: Workload, concurrency: int, stretches: int) -> None:
     require_number("concurrency", concurrency, 1, MOST_AGENTS)
-    require_number("stretches", stretches, 1, workload.turns)
     if stretches > 1 and workload.trajectories:
         raise InputError("Recorded trajectories are played whole. Leave stretches out.")
     if concurrency % stretches:
-        raise InputError(f"{concurrency} agents cannot share conversations in {stretches} stretches. Give a divisor.")
+        raise InputError(f"{stretches} stretches do not divide a concurrency of {concurrency}. Give a divisor.")
 
 
 def play(ask: Ask, workload: Workload, mode: str, concurrency: int, stretches: int = 1) -> Run:
@@ -72,41 +71,60 @@ def play(ask: Ask, workload: Workload, mode: str, concurrency: int, stretches: i
     """
     require_shares(workload, concurrency, stretches)
     scripts, ready, over = concurrency // stretches, threading.Barrier(concurrency), threading.Event()
-    timed: list[list[_Timed]] = []
+    timed, failures = list[list[_Timed]](), list[Exception]()
 
     def conversations(first: int) -> Iterator[Iterator[Turn]]:
         for number in count(first, scripts):
-            yield turns(workload, workload.conversation(number), mode, str(secrets.randbelow(9 * 10**7) + 10**7))
+            yield turns(workload, workload.conversation(number), mode, _salt())
 
     def take(turn: Turn) -> _Timed:
         begun, answers = time.perf_counter(), [ask(call, over) for call in turn if not over.is_set()]
         return _Timed(begun, time.perf_counter(), answers)
 
-    def agent(number: int) -> None:
-        stretch, script = divmod(number, scripts)
-        own = range(script, max(scripts, len(workload.trajectories)), scripts)
-        total = sum(len(workload.conversation(each).replies) for each in own)
-        start, stop = (total * edge // stretches for edge in (stretch, stretch + 1))
-        coming = chain.from_iterable(conversations(script))
-        earlier = [turn[-1] for turn in islice(coming, start)][-1:]
-        take([call._replace(max_tokens=1) for call in earlier])
+    def lead_in(number: int, own: list[Trajectory], skipped: list[Turn]) -> None:
+        """Cache the agent's system prompts, or its history so far, and wait for the others."""
+        latest = [turn[-1] for turn in skipped[-1:]]
+        take([call._replace(max_tokens=1) for call in latest or openings(own, _salt())])
         ready.wait()
         # Each is a different way through a reply when its share starts, or all would send their prompts at once.
-        take([call._replace(max_tokens=math.ceil(call.max_tokens * (number + 1) / concurrency)) for call in earlier])
+        take([call._replace(max_tokens=math.ceil(call.max_tokens * (number + 1) / concurrency)) for call in latest])
+
+    def agent(number: int) -> None:
+        stretch, script = divmod(number, scripts)
+        own = [*map(workload.conversation, range(script, max(scripts, len(workload.trajectories)), scripts))]
+        start, stop = (sum(len(each.replies) for each in own) * edge // stretches for edge in (stretch, stretch + 1))
+        coming = chain.from_iterable(conversations(script))
+        lead_in(number, own, [*islice(coming, start)])
         timed.append([take(turn) for turn in islice(coming, stop - start)])
         while len(timed) < concurrency and not over.is_set():
             take(next(coming))
-        over.set()
 
-    with ThreadPoolExecutor(concurrency) as threads:
+    def until_one_ends(number: int) -> None:
         try:
-            agents = [threads.submit(agent, number) for number in range(concurrency)]
-            for ended in wait(agents, return_when=FIRST_EXCEPTION).done:
-                ended.result()
+            agent(number)
+        except Exception as error:
+            failures.append(error)
         finally:
             over.set()
             ready.abort()
+
+    # Daemons, so that an interrupt need not wait for a server.
+    threads = [threading.Thread(target=until_one_ends, args=(number,), daemon=True) for number in range(concurrency)]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        over.set()
+        ready.abort()
+    if failures:
+        raise failures[0]
     return _measured(mode, timed)
+
+
+def _salt() -> str:
+    return str(secrets.randbelow(9 * 10**7) + 10**7)
 
 
 def _measured(mode: str, agents: list[list[_Timed]]) -> Run:

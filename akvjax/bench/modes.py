@@ -5,6 +5,7 @@ What the model writes is timed and then discarded, summaries too, so that every 
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +86,13 @@ def turns(workload: Workload, trajectory: Trajectory, mode: str, salt: str) -> I
         tokens = workload.reply_tokens(trajectory.messages[reply : trajectory.end_of(reply)])
         calls = turn(messages[:reply])
         yield [call._replace(tools=trajectory.tools, max_tokens=call.max_tokens or tokens) for call in calls]
+
+
+def openings(trajectories: list[Trajectory], salt: str) -> list[Call]:
+    """A request for each system prompt and its tools, with `salt` for a task."""
+    heads = (([*takewhile(lambda m: m["role"] == "system", one.messages)], one.tools) for one in trajectories)
+    distinct = {repr(head): head for head in heads}.values()
+    return [Call([*system, {"role": "user", "content": salt}], tools=tools) for system, tools in distinct]
 
 
 def _as_sent(message: Message) -> Message:

@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-from openai import APIError, APIStatusError, OpenAI, Stream
+from openai import APIConnectionError, APIError, APIStatusError, OpenAI, Stream
 
 from akvjax.bench.driver import Answer
 from akvjax.bench.modes import Call
@@ -22,11 +22,16 @@ class Remote:
 
     def __init__(self, url: str, model: str | None, fields: Json) -> None:
         key = os.environ.get("OPENAI_API_KEY") or "unused"
-        self._client, self._fields = OpenAI(base_url=url, api_key=key, max_retries=0, timeout=_PATIENCE), fields
+        try:
+            self._client, self._fields = OpenAI(base_url=url, api_key=key, max_retries=0, timeout=_PATIENCE), fields
+        except Exception as error:  # the HTTP package's own, which differs between releases of openai
+            raise InputError(f"The URL is not valid: {error}. Give one such as http://127.0.0.1:30000/v1.") from error
         self.url = str(self._client.base_url.copy_with(userinfo=b"", query=None)).rstrip("/")
         self.model = model or self._only_model()
 
     def __call__(self, call: Call, over: threading.Event) -> Answer:
+        if call.cache and "cache" in self._fields:
+            raise InputError("The options replace the field cache, which holds this mode's operations. Leave it out.")
         first, seen = None, dict[str, Any]()
         try:
             # Untyped, since making and checking the package's own objects would take cores from a server beside it.
@@ -37,6 +42,8 @@ class Remote:
                         return Answer(0, 0, None)
                     first = first or (time.perf_counter() if _has_token(chunk) else None)
                     seen |= {name: chunk[name] for name in ("usage", "cache") if chunk.get(name)}
+        except APIConnectionError as error:
+            raise InputError(f"Cannot reach {self.url}. Check the address, and that the server is up.") from error
         except APIError as error:
             raise InputError(f"{self.url} failed a request: {_said(error)}") from error
         if "usage" not in seen:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
 from akvjax.bench.driver import Run
-from akvjax.bench.workload import Workload
+from akvjax.bench.modes import MODES
+from akvjax.bench.workload import MADE_UP, Workload
 from akvjax.chat.messages import Json
 from akvjax.study.tables import Shown, Table
 
@@ -43,6 +44,7 @@ class Results(Shown):
 
     def to_json(self) -> Json:
         shape = {field.name: getattr(self.workload, field.name) for field in fields(Workload)}
+        shape |= dict.fromkeys(MADE_UP if self.workload.trajectories else ())
         shape["trajectories"] = [trajectory.name for trajectory in self.workload.trajectories]
         runs = [run._asdict() for run in self.runs]
         settings = {"bench": self.target, "workload": shape, "stretches": self.stretches}
@@ -58,7 +60,9 @@ class Results(Shown):
             for number, mode in enumerate(modes):
                 runs, width = [run for run in self.runs if run.mode == mode], 0.8 / len(modes)
                 places = [levels.index(run.concurrency) + (number + 0.5) * width - 0.4 for run in runs]
-                axis.bar(places, [getattr(run, name) for run in runs], width, label=mode)
+                axis.bar(
+                    places, [getattr(run, name) for run in runs], width, label=mode, color=f"C{[*MODES].index(mode)}"
+                )
             axis.set(xlabel="agents at once", ylabel=label, xticks=range(len(levels)), xticklabels=levels)
         figure.suptitle(literal(self.target[-120:]), fontsize="medium")
         figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=max(len(modes), 1))
@@ -70,9 +74,11 @@ class Results(Shown):
     def _comparisons(self) -> list[str]:
         if "drop" not in (modes := self._modes()):
             return []
+        if not self.workload.trajectories and self.workload.keep >= self.workload.turns:
+            return [f"Nothing was dropped or trimmed, since all {self.workload.turns} results are kept."]
         ours = self.best("drop")
         return [
-            f"Against {theirs.mode}, each at its best concurrency, drop has "
+            f"Against {theirs.mode} at its best concurrency, {theirs.concurrency}, drop at {ours.concurrency} has "
             f"{ours.output_tokens_per_second / theirs.output_tokens_per_second:.2f}× the throughput, and "
             f"{ours.p95_latency / theirs.p95_latency:.2f}× the P95 latency."
             for theirs in map(self.best, modes)

@@ -11,13 +11,13 @@ from akvjax.bench.modes import MODES
 from akvjax.bench.results import Results
 from akvjax.bench.workload import Workload
 from akvjax.chat.messages import Json
-from akvjax.errors import InputError, require_type
+from akvjax.errors import InputError, require_number, require_type
 
 if TYPE_CHECKING:
     from akvjax.chat.template import ChatTemplate
     from akvjax.serving.engine import Engine
 
-LEVELS = 1, 4
+_CONVERSATIONS = 1, 4
 _MADE_UP = Workload()
 
 
@@ -26,7 +26,7 @@ def measure(
     workload: Workload = _MADE_UP,
     *,
     modes: Iterable[str] = tuple(MODES),
-    concurrency: int | Iterable[int] = LEVELS,
+    concurrency: int | Iterable[int] | None = None,
     stretches: int = 1,
     template: "ChatTemplate | None" = None,
     model: str | None = None,
@@ -35,8 +35,8 @@ def measure(
 ) -> Results:
     """Play the workload against a URL that ends in /v1, or against an `Engine` with its `template`.
 
-    For a URL, `model` is needed unless it has only one, and `fields` go in every request. A run that fails becomes one
-    of the results' `problems`. `progress` is given each run or problem as it comes.
+    For a URL, `model` is needed unless it has only one, and `fields` go in every request. A run that fails or is
+    interrupted becomes one of the results' `problems`. `progress` is given each run or problem as it comes.
     """
     sweep, runs, problems = planned(workload, modes, concurrency, stretches), list[Run](), list[str]()
     name, asking = _remote(target, model, fields or {}) if isinstance(target, str) else _local(target, template, model)
@@ -47,22 +47,28 @@ def measure(
         except InputError as error:
             problems.append(f"{mode} at concurrency {level}: {error}")
             progress(problems[-1])
+        except KeyboardInterrupt:
+            problems.append(f"{mode} at concurrency {level} was interrupted, and no later run was started.")
+            progress(problems[-1])
+            break
         else:
             progress(runs[-1])
     return Results(name, workload, stretches, runs, problems)
 
 
 def planned(
-    workload: Workload, modes: Iterable[str], concurrency: int | Iterable[int], stretches: int
+    workload: Workload, modes: Iterable[str], concurrency: int | Iterable[int] | None, stretches: int
 ) -> list[tuple[int, str]]:
     """Each run's concurrency and mode, once all are known to be possible."""
     require_type(workload, Workload, "Give a Workload, such as Workload.recorded(files)")
     modes = list(dict.fromkeys([modes] if isinstance(modes, str) else modes))
+    concurrency = [count * stretches for count in _CONVERSATIONS] if concurrency is None else concurrency
     levels = list(dict.fromkeys(concurrency if isinstance(concurrency, Iterable) else [concurrency]))
     if unknown := [mode for mode in modes if mode not in MODES]:
         raise InputError(f"There is no mode {unknown[0]!r:.80}. Choose from {', '.join(MODES)}.")
     if not modes or not levels:
         raise InputError("There is nothing to run. Give at least one mode and one concurrency.")
+    require_number("stretches", stretches, 1, workload.turns)
     for level in levels:
         require_shares(workload, level, stretches)
     return list(product(levels, modes))

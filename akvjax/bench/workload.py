@@ -15,6 +15,8 @@ from akvjax.study.trajectories import Trajectory, read_trajectories
 
 CALL_TOKENS = 20
 """About what a template makes of a made-up message's tool call."""
+MADE_UP = "system", "task", "message", "result", "turns"
+"""The fields that recorded trajectories have no use for."""
 
 # Each is one token in the usual vocabularies, and with its space has the characters that a token is taken to have.
 _WORDS = np.array(
@@ -75,20 +77,20 @@ class Workload:
             return self.trajectories[number % len(self.trajectories)]
         random = np.random.default_rng([self.seed, 1, number])
 
-        def size(mean: int, sigma: float) -> int:
-            return max(1, round(mean * random.lognormal(-(sigma**2) / 2, sigma)))
+        def sizes(mean: int, sigma: float) -> list[int]:
+            """With just this mean, so that all conversations are equally long."""
+            drawn = random.lognormal(0, sigma, self.turns)
+            return np.maximum(np.rint(drawn * mean / drawn.mean()), 1).astype(int).tolist()
 
         messages: list[Message] = [
             {"role": "system", "content": words(self.system, np.random.default_rng([self.seed, 0]))},
             {"role": "user", "content": words(self.task, random)},
         ]
-        for turn in range(self.turns):
+        for turn, (said, found) in enumerate(zip(sizes(self.message, 0.25), sizes(self.result, 0.5), strict=True)):
             call = {"id": f"call{turn:05}", "type": "function", "function": {"name": "search", "arguments": "{}"}}
-            thought = words(max(size(self.message, 0.25) - CALL_TOKENS, 1), random)
+            thought = words(max(said - CALL_TOKENS, 1), random)
             messages.append({"role": "assistant", "content": thought, "tool_calls": [call]})
-            messages.append(
-                {"role": "tool", "tool_call_id": call["id"], "content": words(size(self.result, 0.5), random)}
-            )
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": words(found, random)})
         return Trajectory([*messages, {"role": "assistant", "content": words(self.message, random)}])
 
     def reply_tokens(self, recorded: list[Message]) -> int:

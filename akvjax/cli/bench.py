@@ -1,6 +1,7 @@
 """`akvjax bench`."""
 
 import gc
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +16,6 @@ from akvjax.errors import InputError
 if TYPE_CHECKING:
     from akvjax.bench import Run, Workload
 
-_MADE_UP = "system", "task", "message", "result", "turns"
 _ENGINE = "dtype", "load_format", "tp_size", "kv_cache_dtype", "max_total_tokens", "chunked_prefill_size"
 
 
@@ -36,7 +36,8 @@ def bench(
         list[str] | None, Option("--mode", "-m", help="full, trim, summary or drop. By default all.")
     ] = None,
     concurrency: Annotated[
-        list[str] | None, Option("--concurrency", "-c", help="Agents at once, such as 1,4,16. By default 1,4.")
+        list[str] | None,
+        Option("--concurrency", "-c", help="Agents at once, such as 1,4,16. By default 1,4 times --stretches."),
     ] = None,
     stretches: Annotated[int, Option(help="So many agents share each conversation's turns, for a shorter run.")] = 1,
     model: Annotated[str | None, Option(help="Needed unless the server has only one.")] = None,
@@ -74,10 +75,12 @@ def bench(
         require_places(json_path, plot, "bench")
         workload, fields = _workload(trajectories, scale, given), read_fields(options)
         settings: dict[str, Any] = {"modes": _listed(mode) or modes.MODES, "stretches": stretches}
-        settings["concurrency"] = [int(n) if n.isdecimal() else n for n in _listed(concurrency)] or sweep.LEVELS
+        settings["concurrency"] = [int(n) if n.isdecimal() else n for n in _listed(concurrency)] or None
         most = max(sweep.planned(workload, **settings))[0]
         engine_options = {name: given[name] for name in _ENGINE if name in given}
         if "://" not in target:
+            if re.match(r"[\w.-]+:\d+", target):
+                raise InputError(f"{target} is no model. If it is a server, give http://{target}.")
             if fields or model:
                 raise InputError(f"--model and --options are for a server, and {target} is no URL. Leave them out.")
             settings |= _in_process(target, max(most, 32), engine_options)
@@ -88,7 +91,7 @@ def bench(
         results = sweep.measure(workload=workload, progress=_tell, **settings)
         if results.runs:
             typer.echo(repr(results), err=json_path == PIPE)
-            write(results, json_path, plot)
+        write(results, json_path, plot if results.runs else None)
     raise typer.Exit(int(bool(results.problems)))
 
 
@@ -97,12 +100,12 @@ def _listed(values: list[str] | None) -> list[str]:
 
 
 def _workload(trajectories: list[Path] | None, scale: float, given: dict[str, Any]) -> "Workload":
-    from akvjax.bench import Workload
+    from akvjax.bench.workload import MADE_UP, Workload
 
-    if trajectories and (shaped := [name for name in _MADE_UP if name in given]):
+    if trajectories and (shaped := [name for name in MADE_UP if name in given]):
         raise InputError(f"Recorded trajectories have their own {shaped[0]}. Leave its option out.")
     shape = {
-        name: given[name] for name in (*_MADE_UP, "reply", "summary", "summary_at", "keep", "seed") if name in given
+        name: given[name] for name in (*MADE_UP, "reply", "summary", "summary_at", "keep", "seed") if name in given
     }
     return replace((Workload.recorded(trajectories) if trajectories else Workload()).scaled(scale), **shape)
 

@@ -20,21 +20,22 @@ def multiply(
     With `units`, `a` and `b` are pairs, and each row of `a` is cut into equal stretches that count in these. With
     `ahead`, what follows `b` in memory is taken to be the next `b`.
     """
-    # The first pass needs all of `b` at once, so each pass fetches a share of the next.
+    # Each few rows make a pass over `b`. The first needs all of it at once, so the next `b` is fetched evenly over this
+    # one's passes: `pace` rows for each that is read, from `fetched` on, and always `ahead` more.
     pace = (1 << _FINE) // max(-(-len(a) // _HEIGHT), 1)
     row, fetched = 0, (len(b) << _FINE) - len(b) * pace
     while row < len(a):
-        left, options = len(a) - row, (fetched, pace)
+        left, fetching = len(a) - row, (fetched, pace)
         if left == _HEIGHT or left > 8:
-            row = _multiply_rows(zeros(_HEIGHT, LANES), row, out, a, b, add, units, ahead, options)
+            row = _multiply_rows(zeros(_HEIGHT, LANES), row, out, a, b, add, units, ahead, fetching)
         elif left == 4 or left > _HEIGHT:
-            row = _multiply_rows(zeros(4, LANES), row, out, a, b, add, units, ahead, options)
+            row = _multiply_rows(zeros(4, LANES), row, out, a, b, add, units, ahead, fetching)
         elif left >= 3:
-            row = _multiply_rows(zeros(3, LANES), row, out, a, b, add, units, ahead, options)
+            row = _multiply_rows(zeros(3, LANES), row, out, a, b, add, units, ahead, fetching)
         elif left == 2:
-            row = _multiply_rows(zeros(2, LANES), row, out, a, b, add, units, ahead, options)
+            row = _multiply_rows(zeros(2, LANES), row, out, a, b, add, units, ahead, fetching)
         else:
-            row = _multiply_rows(zeros(1, LANES), row, out, a, b, add, units, ahead, options)
+            row = _multiply_rows(zeros(1, LANES), row, out, a, b, add, units, ahead, fetching)
         fetched += len(b) * pace
 
 
@@ -57,7 +58,7 @@ def _multiply_rows(
         for k in range(stretch * depth, (stretch + 1) * depth):
             keep_rolled()
             if ahead is not None:
-                prefetch(b, (ahead + (fetched + k * pace >> _FINE), 0), LANES)
+                prefetch(b, (ahead + ((fetched + k * pace) >> _FINE), 0), LANES)
             sums = add_outer(sums, a, (first, k), load(b, (k, 0), LANES))
         for row in range(first, first + len(sums)):
             vector = sums[row - first]

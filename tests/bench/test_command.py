@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import akvjax as akv
 from akvjax import cli
-from akvjax.bench import Workload, measure
+from akvjax.bench import Workload, driver, measure, sweep
 from akvjax.serving.server import listening
 from tests.serving import servers
 
@@ -87,6 +87,38 @@ def test_recorded_trajectories_are_each_played_once(foreign, tmp_path):
     assert (run["turns"], run["output_tokens"]) == (7, 70)
     kept = path.read_text()
     assert "did not write it" in bench(foreign[0], "--json", path).stderr and path.read_text() == kept
+
+
+def test_the_first_run_on_a_server_computes_no_more_than_later_ones(url, monkeypatch):
+    salts = iter(range(0, 9 * 10**7, 10**7))  # each starts with another digit, so tasks share no token
+    monkeypatch.setattr("secrets.randbelow", lambda _: next(salts))
+    first, second = (measure(url, Workload(**SHAPE, turns=2), modes="full", concurrency=1).runs[0] for _ in range(2))
+    assert first.computed_tokens == second.computed_tokens
+
+
+def test_an_interrupt_keeps_the_runs_that_have_ended(foreign, monkeypatch):
+    def play(ask, workload, mode, *load):
+        if mode == "trim":
+            raise KeyboardInterrupt
+        return driver.play(ask, workload, mode, *load)
+
+    monkeypatch.setattr(sweep, "play", play)
+    result = bench(foreign[0], *OPTIONS, "--stretches=2", "--json", "-")
+    figures = json.loads(result.stdout)
+    assert [(run["mode"], run["concurrency"]) for run in figures["runs"]] == [("full", 2)]
+    assert result.exit_code == 1 and "interrupted" in figures["problems"][0]
+
+
+def test_drop_is_not_measured_without_its_operations(url):
+    result = bench(url, *OPTIONS, "-c1", "-mdrop", "--options", '{"cache": null}', "--json", "-")
+    assert result.exit_code == 1 and "replace the field cache" in json.loads(result.stdout)["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("target", "advice"), [("http://127.0.0.1:abc/v1", "not valid"), ("127.0.0.1:1/v1", "http://")]
+)
+def test_a_slip_in_the_url_is_named(target, advice):
+    assert advice in bench(target).stderr
 
 
 def test_a_conversation_past_the_models_positions_is_a_problem_not_a_figure(engine, template):

@@ -32,6 +32,12 @@ def test_a_conversation_depends_on_its_seed_and_number_alone():
     assert np.mean(sizes) == pytest.approx(160, rel=0.05)
 
 
+def test_all_conversations_are_as_long_as_one_another():
+    """So that none passes the positions that the default shape is for, and no concurrency has easier work."""
+    lengths = [sum(len(m["content"].split()) for m in Workload().conversation(n).messages) for n in range(64)]
+    assert lengths == pytest.approx([150 + 40 + 36 * (10 + 160) + 30] * 64, abs=25)
+
+
 def test_drop_hides_what_trim_empties():
     for results, ([full], [drop], [trim]) in enumerate(zip(*map(turns_of, ("full", "drop", "trim")), strict=True)):
         stale = [at for at, message in enumerate(full.messages) if message["role"] == "tool"][: -SMALL.keep]
@@ -53,7 +59,7 @@ def test_a_summary_is_asked_for_after_the_same_prompt_and_replaces_the_middle():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_computes_only_what_follows_its_longest_prefix(mode, engine):
-    """Two agents share a conversation's turns. The first request of all finds the other agent's system prompt."""
+    """Two agents share a conversation's turns. The system prompt is cached before either starts."""
     sent = {}
 
     def noting(call):

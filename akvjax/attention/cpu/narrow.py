@@ -48,9 +48,9 @@ class Scratch(NamedTuple):
 
 
 @numba.njit(no_cpython_wrapper=True)
-def make_scratch(dim: int, pairs: int) -> Scratch:
+def make_scratch(dim: int, frequencies: int) -> Scratch:
     keys, queries = (MOST_SLICES + 1) * PAGE, scratch(2 * _QUAD + 1, dim)
-    parts = queries[:_QUAD], queries[_QUAD:-1], queries[-1], scratch(keys, _QUAD), scratch(2, pairs)
+    parts = queries[:_QUAD], queries[_QUAD:-1], queries[-1], scratch(keys, _QUAD), scratch(2, frequencies)
     return Scratch(np.empty(2 * keys + _AHEAD, np.intp), *parts)
 
 
@@ -75,7 +75,7 @@ def do(batch: Batch, job: Job, work: Scratch, results: np.ndarray) -> None:
                 sums = add_outer(sums, scores.T, (0, key), load(entries, (values[key], column), LANES))
             for row in range(len(rows)):
                 store(rows, (row, column), sums[row])
-        store(scores, (0, 0), peaks)
+        store(scores, (0, 0), peaks)  # to be read a lane at a time
         store(scores, (_QUAD, 0), totals)
         for row in range(len(rows)):
             rows[row, dim], rows[row, dim + 1] = scores[0, row], scores[_QUAD, row]

@@ -53,19 +53,31 @@ class Rounded(NamedTuple):
 
 
 @numba.njit(no_cpython_wrapper=True)
-def make_scratch(dim: int, pairs: int) -> tuple[Scratch, Rounded]:
-    rows, keys = scratch(4 * dim + 2 * _BLOCK + 1, LANES), scratch(3 * _BLOCK, dim)
-    by_dim, rest, small = rows[: 4 * dim].reshape(4, dim, LANES), rows[4 * dim :], scratch(2, max(_BLOCK, dim))
-    entries = keys[:_BLOCK], keys[_BLOCK : 2 * _BLOCK]
-    work = Scratch(by_dim[0], by_dim[1], by_dim[2], rest[:_BLOCK], *entries, small[0], rest[-1], scratch(2, pairs))
-    paired = by_dim[3, : dim // 2].view(np.int32), rest[_BLOCK:-1].view(np.int32), keys[2 * _BLOCK :].view(np.int32)
-    return work, Rounded(*paired, scratch(_BLOCK, dim // STRETCH), small[1].reshape(-1, 1))
+def make_scratch(dim: int, frequencies: int) -> tuple[Scratch, Rounded]:
+    work = Scratch(
+        queries=scratch(dim, LANES),
+        mixed=scratch(dim, LANES),
+        added=scratch(dim, LANES),
+        scores=scratch(_BLOCK, LANES),
+        keys=scratch(_BLOCK, dim),
+        values=scratch(_BLOCK, dim),
+        key_offsets=scratch(1, _BLOCK)[0],
+        row_offsets=scratch(1, LANES)[0],
+        turn=scratch(2, frequencies),
+    )
+    return work, Rounded(
+        queries=scratch(dim // 2, LANES).view(np.int32),
+        weights=scratch(_BLOCK // 2, LANES).view(np.int32),
+        entries=scratch(_BLOCK, dim).view(np.int32),
+        key_units=scratch(_BLOCK, dim // STRETCH),
+        value_units=scratch(dim, 1),
+    )
 
 
 @inner
 def do(batch: Batch, job: Job, work: Scratch, rounded: Rounded | None, results: np.ndarray) -> None:
     dim, scores, mixed = batch.query.shape[2], work.scores, work.mixed
-    origin = take_queries(work.keys[:LANES], work.row_offsets, batch, job, 0)
+    origin = take_queries(work.keys[:LANES], work.row_offsets, batch, job, 0)  # on their way to being transposed
     totals, index, last = zeros(1, LANES)[0], job.first_slice, work.row_offsets[-1]
     for column in range(dim):
         store(mixed, (column, 0), totals)
