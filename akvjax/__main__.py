@@ -1,5 +1,5 @@
 """`python -m akvjax` is the `akvjax` command."""
 
-from akvjax.cli import app
+from akvjax.cli import main
 
-app(prog_name="akvjax")
+main()

@@ -43,6 +43,8 @@ def serving(model: str, *options: str) -> Iterator[Server]:
                 raise SystemExit(f"The server did not start: {line}")
             yield Server(ready[1], server.pid, time.perf_counter() - start)
         finally:
+            if server.poll() is not None:
+                print(f"The server ended with status {server.returncode}: {server.stderr.read()}", file=sys.stderr)
             server.terminate()
 
 

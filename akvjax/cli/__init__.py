@@ -1,6 +1,7 @@
 """The `akvjax` command."""
 
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -63,3 +64,9 @@ def demo(
 app.command()(analyze)
 app.command()(bench)
 app.command("eval")(evaluate)
+
+
+def main() -> None:
+    """No command needs torch, but transformers would take seconds to import it if it could."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    app(prog_name="akvjax")

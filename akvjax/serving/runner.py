@@ -23,9 +23,10 @@ from akvjax.serving.scheduler import Limits, Step
 
 # With the CPU kernels, XLA keeps to the calling thread: its own threads would take cores from theirs.
 _ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
+_QUICKLY = {"xla_backend_optimization_level": 1}  # what little they leave to XLA runs as fast, and compiles sooner
 # The sizes to compile for. A size of step takes a second or more, so where padding is cheap they are far apart.
 _TOKENS = 1, 8, 32, 128, 256, 512, 1024, 2048, 4096, 8192
-_ROWS = 1, 2, 4, 8, 16, 32, 64, 128, 256
+_ROWS = 1, 4, 8, 32, 64, 128, 256
 _SLICES = 2**12, 2**15
 
 
@@ -64,7 +65,7 @@ class Runner:
         efforts = list(Effort) if on_accelerator() else [None]
         # A plan has room for megabytes of slices, so only those in use are sent to an accelerator, which pads them.
         pad = jax.jit(lambda table: jnp.pad(table, [(0, slices - len(table)), (0, 0)]), in_shardings=self._whole)
-        options = _ONE_THREAD if backend_name == "cpu" else None
+        options = _ONE_THREAD | _QUICKLY if backend_name == "cpu" else None
         with ThreadPoolExecutor(os.cpu_count()) as threads:
 
             def start(function: Any, *arguments: Any) -> Future[Any]:

@@ -62,7 +62,9 @@ def listening(app: FastAPI, host: str, port: int) -> Iterator[str]:
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on {host} port {port}: {error}. Choose another port or host.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # or small writes wait 40 ms for an ack
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1))
+    # Idle connections must outlast a client's, or one is closed just as it is reused. httpx's last 5 s, like uvicorn's.
+    timeouts: dict[str, Any] = {"timeout_keep_alive": 120, "timeout_graceful_shutdown": 1}
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", **timeouts))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     thread.start()

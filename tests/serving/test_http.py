@@ -3,6 +3,8 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import openai
@@ -191,3 +193,12 @@ def test_the_command_serves_dummy_weights_and_stops_on_ctrl_c(folder):
         assert httpx.post(f"{url}/v1/chat/completions", json=BODY | {"cache": OPS}).json()["cache"]["ops"] == OPS
         process.send_signal(signal.SIGINT)
         assert process.wait(20) == 0
+
+
+@pytest.mark.slow
+def test_a_connection_outlasts_the_five_seconds_for_which_clients_reuse_it(url):
+    with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+        for pause in 0, 5.5:
+            time.sleep(pause)
+            connection.request("GET", "/health")
+            assert b"ok" in connection.getresponse().read()

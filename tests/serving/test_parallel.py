@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It needs
 
 DENSE = {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 DENSE |= {"num_attention_heads": 8, "num_key_value_heads": 4}
-QUICK = [("qwen3_moe", 2), ("gpt_oss", 4), ("minimax_m2", 8), ("dense", 8)]
+QUICK = [("gpt_oss", 4), ("minimax_m2", 2), ("dense", 8)]
 SPLITS = [
     pytest.param(family, size, "cpu", marks=[pytest.mark.slow] * ((family, size) not in QUICK))
     for family in (*checkpoints.CONFIGS, "dense")

@@ -132,6 +132,7 @@ def test_the_gradient_is_that_of_finite_differences(replay):
     assert float(jax.grad(loss)(at) @ along) == pytest.approx(float(slope), rel=0.03)
 
 
+@pytest.mark.slow
 def test_learned_drops_keep_to_the_budget_and_read_less_than_the_rule(model, template):
     messages, rule = runs.plain(1), CachePolicy(selector=KeepResults(1), reposition=Never())
     learned = learn_drops(model, template, messages, rule, steps=10)
