@@ -66,14 +66,20 @@ class Runner:
         # A plan has room for megabytes of slices, so only those in use are sent to an accelerator, which pads them.
         pad = jax.jit(lambda table: jnp.pad(table, [(0, slices - len(table)), (0, 0)]), in_shardings=self._whole)
         options = _ONE_THREAD | _QUICKLY if backend_name == "cpu" else None
+
+        def empty_pools() -> list[Pool]:
+            return [self._empty_pool() for _ in range(config.layers)]
+
         with ThreadPoolExecutor(os.cpu_count()) as threads:
+            # A CPU clears its pools while the step is traced. On a GPU the compiler needs that memory to time kernels.
+            pools = empty_pools if on_accelerator() else threads.submit(empty_pools).result
 
             def start(function: Any, *arguments: Any) -> Future[Any]:
                 return threads.submit(function.lower(*arguments).compile, options)
 
             def start_forward(size: int) -> Future[Any]:
-                pools = [self._pool_shape] * config.layers
-                return start(forward, self._weights, pools, self._latest, *self._inputs(Step(), size, slices))
+                shapes = [self._pool_shape] * config.layers
+                return start(forward, self._weights, shapes, self._latest, *self._inputs(Step(), size, slices))
 
             def start_choose(effort: Effort | None, size: int) -> Future[Any]:
                 hidden = np.zeros((limits.requests, config.hidden_size), np.float32)
@@ -90,8 +96,7 @@ class Runner:
         self._no_steer = jax.device_put(
             {n: Steer.none(n, config.vocab_size) for n in self._choosers[efforts[0]].all()}, self._whole
         )
-        # Last, since on a GPU the compiler needs memory to time its kernels.
-        self._pools = [self._empty_pool() for _ in range(config.layers)]
+        self._pools = pools()
 
     def forward(self, step: Step) -> Array:
         """Start computing the step's KV, and the last layer's output for the sequences that it samples."""

@@ -58,9 +58,12 @@ def test_a_summary_is_asked_for_after_the_same_prompt_and_replaces_the_middle():
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_each_mode_computes_only_what_follows_its_longest_prefix(mode, engine):
+def test_each_mode_computes_only_what_follows_its_longest_prefix(mode, engine, monkeypatch):
     """Two agents share a conversation's turns. The system prompt is cached before either starts."""
-    sent = {}
+    sent, salts = {}, map("salt{}".format, range(9))
+    monkeypatch.setattr(
+        driver, "_salt", salts.__next__
+    )  # random ones now and then share an id in so small a vocabulary
 
     def noting(call):
         sent.setdefault(threading.get_ident(), []).append(history := words_as_tokens(call))
