@@ -56,7 +56,7 @@ def attend(
     scratch = (tokens, heads, 2), (results, dim + _TAIL), (1,)
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (query.shape, *scratch)]
     shapes.insert(0, jax.ShapeDtypeStruct(pool.shape, pool.dtype))
-    # Rounding to pairs costs less than the pool's own rounding has, unless that is none.
+    # Pairs lose less accuracy than a 16-bit pool has lost already. A float32 pool is multiplied as it is.
     kernel = _kernel(ffi.storage(pool.dtype), HAS_PAIRS and pool.dtype != jnp.float32 and not dim % pairs.STRETCH)
     shared = 1 << _JOBS if tokens <= _FEW else -1
     pool, output, *_ = kernel(shapes, pool, *floats, *integers, *tables, aliases={0: 0}, shared=shared)
