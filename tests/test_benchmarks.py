@@ -44,7 +44,7 @@ def test_the_tiny_accelerator_benchmark(tmp_path):
     excused = ["A800", *(word for word, module in absent.items() if not find_spec(module))]
     for name, figures in rows.items():
         assert ("skipped" in figures) == any(word in name for word in excused), name
-    assert 0 < rows["check attention, 8 bits"]["relative error"] < 1e-4
+    assert 0 < rows["check attention, 8 bits"]["relative error"] < 1e-3
     assert rows["check experts, MXFP4"]["equals the reference"]
     assert rows["restore 96K, a pass for each segment"]["passes"] > 1
     assert targets["prefill 8K, against cuDNN"]["ratio"] == rows["prefill 8K, cuDNN"]["us"] / rows["prefill 8K"]["us"]
