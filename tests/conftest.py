@@ -1,13 +1,12 @@
 import os
 import random
+import secrets
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import jax
 import pytest
 
 import akvjax as akv
-from akvjax.serving import sequence
 from tests import tiny
 
 # The interpreted Hopper kernel's warpgroups can each block one of XLA's CPU threads, so fewer than four
@@ -18,8 +17,10 @@ jax.config.update("jax_num_cpu_devices", 8)  # for tensor parallelism
 
 @pytest.fixture(autouse=True)
 def repeatable_seeds(monkeypatch):
-    """Requests with no seed still differ, but alike in every run. Otherwise one now and then draws a stop token."""
-    monkeypatch.setattr(sequence, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
+    """Seeds and salts still differ, but alike in every run. Otherwise one now and then draws a stop token, or a hit."""
+    draws = random.Random(0)
+    monkeypatch.setattr(secrets, "randbits", draws.getrandbits)
+    monkeypatch.setattr(secrets, "randbelow", draws.randrange)
 
 
 @pytest.fixture(scope="session")

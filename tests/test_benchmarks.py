@@ -63,7 +63,9 @@ def test_the_tiny_replay(tmp_path):
     for concurrency in 6, 12:
         full, trim, summary, drop = (report["rows"][replay.row_name(mode, concurrency)] for mode in MODES)
         assert drop["turns"] == summary["turns"] == trim["turns"] == 37 * concurrency // 6
-        assert full["computed_tokens"] == drop["computed_tokens"] < summary["computed_tokens"]
+        # Salts are random, so a task or a reply may begin as another text does: one in 4,096, for a token each.
+        assert abs(full["computed_tokens"] - drop["computed_tokens"]) <= 10
+        assert drop["computed_tokens"] + 10 < summary["computed_tokens"]
         assert trim["computed_tokens"] > 5 * drop["computed_tokens"]
         assert summary["summaries"] and not drop["summaries"]
         assert 0 < drop["p50_latency"] <= drop["p95_latency"] <= drop["seconds"]

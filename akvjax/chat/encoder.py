@@ -83,21 +83,24 @@ class Encoder:
         self._plain.add_special_tokens(list(self._controls))
         self._plain.add_tokens([AddedToken(self._stand_in, normalized=False)])
         self._plain.encode_special_tokens, self._plain.post_processor = True, None
-        self._memo: OrderedDict[str, _Piece] = OrderedDict()
+        self._memo: OrderedDict[tuple[str, str], _Piece] = OrderedDict()
         self._memo_size, self._memo_lock = 0, threading.Lock()
 
     def mark(self, literal: str) -> str:
         """Text of the template's own, with its control tokens marked."""
         return self._written.sub(lambda token: MARK + token[0], literal)
 
-    def encode(self, text: str) -> Tokens:
-        """No token crosses a control token, so the pieces between them are tokenised alone, and remembered."""
+    def encode(self, text: str, salt: str = "") -> Tokens:
+        """No token crosses a control token, so the pieces between them are tokenised alone, and remembered.
+
+        Each salt has its own memory, or the time that this takes would tell one tenant what another has sent.
+        """
         starts, pieces = zip(*self._pieces(text), strict=True)
         with self._memo_lock:
-            known = {piece: self._memo.get(piece) for piece in pieces}
+            known = {piece: self._memo.get((salt, piece)) for piece in pieces}
         fresh = [piece for piece, tokens in known.items() if tokens is None]
         found = {piece: tokens for piece, tokens in known.items() if tokens} | self._tokenise(fresh)
-        self._remember(found)
+        self._remember(found, salt)
         return Tokens(starts, [found[piece] for piece in pieces], self._offsets_of)
 
     def _pieces(self, text: str) -> Iterator[tuple[int, str]]:
@@ -132,7 +135,7 @@ class Encoder:
 
     def _offsets_of(self, piece: str) -> Int[np.ndarray, "2 token"]:
         control, body = self._parts(piece)
-        encoding = self._plain.encode(self._as_plain(control, body))
+        (encoding,) = self._plain.encode_batch([self._as_plain(control, body)])  # `encode` would keep the GIL
         offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
         offsets -= len(self._stand_in) * bool(control)
         for mark in re.finditer(MARK, body):  # of text that only began like a control token
@@ -142,12 +145,12 @@ class Encoder:
             offsets[0] = 0, len(piece) - len(body)
         return np.ascontiguousarray(offsets.T)
 
-    def _remember(self, found: dict[str, _Piece]) -> None:
+    def _remember(self, found: dict[str, _Piece], salt: str) -> None:
         with self._memo_lock:
             for piece, tokens in found.items():
-                if piece not in self._memo:
-                    self._memo[piece] = tokens
+                if (key := (salt, piece)) not in self._memo:
+                    self._memo[key] = tokens
                     self._memo_size += len(piece) + _ENTRY_CHARACTERS
-                self._memo.move_to_end(piece)
+                self._memo.move_to_end(key)
             while self._memo_size > _MEMO_CHARACTERS:
-                self._memo_size -= len(self._memo.popitem(last=False)[0]) + _ENTRY_CHARACTERS
+                self._memo_size -= len(self._memo.popitem(last=False)[1].text) + _ENTRY_CHARACTERS

@@ -18,13 +18,13 @@ class Prompt:
     """The prompt for the assistant's next turn. `ChatTemplate.prompt` makes one, in three renders at most."""
 
     def __init__(
-        self, dialect: Dialect, encoder: Encoder, messages: list[Message], tools: list[Json], variables: Json
+        self, dialect: Dialect, encoder: Encoder, messages: list[Message], tools: list[Json], variables: Json, salt: str
     ) -> None:
         self.messages, self.tools, self.family = messages, tools, dialect.family
         self._dialect, self._variables = dialect, dialect.read_variables(variables)
         self._text, self._starts, self._end = dialect.render(messages, tools, self._variables)
         self._outside, self._exact = self._find_outside_loops()
-        self._tokens = encoder.encode(self._text)
+        self._tokens = encoder.encode(self._text, salt)
         self.ids = self._tokens.ids
 
     @cached_property

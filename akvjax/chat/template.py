@@ -69,9 +69,9 @@ class ChatTemplate:
     def prompt(self, messages: Messages, *, tools: Sequence[Json] | None = None, **variables: Any) -> Prompt:
         return self.render(read_messages(messages), read_tools(tools), variables)
 
-    def render(self, messages: list[Message], tools: list[Json], variables: Json) -> Prompt:
-        """As `prompt`, for messages and tools that have been read already."""
-        return Prompt(self._dialects[bool(tools)], self._encoder, messages, tools, variables)
+    def render(self, messages: list[Message], tools: list[Json], variables: Json, salt: str = "") -> Prompt:
+        """As `prompt`, for messages and tools that have been read already. Salts share no memory of tokenising."""
+        return Prompt(self._dialects[bool(tools)], self._encoder, messages, tools, variables, salt)
 
     @staticmethod
     def variables(chat_template_kwargs: Json | None, reasoning_effort: str | None) -> Json:
