@@ -48,18 +48,22 @@ def attend(
         )
     sinks = jnp.full(heads, HIDDEN) if sinks is None else sinks
     whole, remainder = rope.fixed_point()
-    floats = [jnp.asarray(x, jnp.float32) for x in (query, sinks, remainder)]
-    floats[1:1] = rounded(key, pool.dtype), rounded(value, pool.dtype)
-    integers = (jnp.asarray(x, jnp.int32) for x in (whole, [window or NEVER], plan.slots, plan.positions))
-    tables = (jnp.asarray(x, jnp.int32) for x in (plan.tiles, plan.slices))
+    integers = whole, [window or NEVER], plan.slots, plan.positions, plan.tiles, plan.slices
+    arguments = (  # the worker reads them by number
+        pool,
+        jnp.asarray(query, jnp.float32),
+        *(rounded(x, pool.dtype) for x in (key, value)),
+        *(jnp.asarray(x, jnp.float32) for x in (sinks, remainder)),
+        *(jnp.asarray(x, jnp.int32) for x in integers),
+    )
     results = most_results(tokens, heads, pool.shape[1], len(plan.slices))
     scratch = (tokens, heads, 2), (results, dim + _TAIL), (1,)
-    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (query.shape, *scratch)]
-    shapes.insert(0, jax.ShapeDtypeStruct(pool.shape, pool.dtype))
+    shapes = [jax.ShapeDtypeStruct(pool.shape, pool.dtype)]
+    shapes += [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (query.shape, *scratch)]
     # Pairs lose less accuracy than a 16-bit pool has lost already. A float32 pool is multiplied as it is.
     kernel = _kernel(ffi.storage(pool.dtype), HAS_PAIRS and pool.dtype != jnp.float32 and not dim % pairs.STRETCH)
     shared = 1 << _JOBS if tokens <= _FEW else -1
-    pool, output, *_ = kernel(shapes, pool, *floats, *integers, *tables, aliases={0: 0}, shared=shared)
+    pool, output, *_ = kernel(shapes, *arguments, aliases={0: 0}, shared=shared)
     return output, pool
 
 
