@@ -72,16 +72,14 @@ def attend(
     rope: Rope,
     window: int | None = None,
     sinks: Float[Array, "head"] | None = None,
-    bias: Float[Array, "*tile slot"] | None = None,
 ) -> tuple[Float[Array, "token head dim"], Pool]:
     """Write the new keys and values, then attend as planned. Padding tokens get zeros.
 
     If the pool holds them already, `key`, `value` and the plan's `slots` may all be empty.
-    Inputs and the result are float32. A sink is one more logit in a head's softmax, with a value of zero. `bias`,
-    which only this back end takes, is added to every score against a slot, and may differ from tile to tile.
+    Inputs and the result are float32. A sink is one more logit in a head's softmax, with a value of zero.
     """
     pool = write(pool, key, value, jnp.asarray(plan.slots))
-    return read(query, pool, plan, rope=rope, window=window, sinks=sinks, bias=bias)[0], pool
+    return read(query, pool, plan, rope=rope, window=window, sinks=sinks), pool
 
 
 def read(
@@ -93,14 +91,16 @@ def read(
     window: int | None = None,
     sinks: Float[Array, "head"] | None = None,
     bias: Float[Array, "*tile slot"] | None = None,
-    weights: bool = False,
-) -> tuple[Float[Array, "token head dim"], Float[Array, "token head slot"] | None]:
-    """Attend to a pool that already holds every key. With `weights`, also give the attention that each slot gets."""
+) -> Float[Array, "token head dim"]:
+    """Attend to a pool that already holds every key.
+
+    `bias`, which no kernel takes, is added to every score against a slot, and may differ from tile to tile.
+    """
     tokens, heads, dim = query.shape
     query, pool, bias, positions, slices = jax.tree.map(jnp.asarray, (query, pool, bias, plan.positions, plan.slices))
     height, nowhere = min(TILE, tokens), pool.shape[2]
 
-    def attend_tile(results: tuple[Array, Array], inputs: tuple) -> tuple[tuple[Array, Array], None]:
+    def attend_tile(outputs: Array, inputs: tuple) -> tuple[Array, None]:
         (first_query, queries, first_slice, stop_slice), bias = inputs
         if window is not None:  # each slice has a position of its own, so any earlier ones are behind the window
             first_slice = jnp.maximum(first_slice, stop_slice - window - queries)
@@ -108,7 +108,7 @@ def read(
         blocks = -((first_slice - stop_slice) // _BLOCK)
 
         def attend_block(block: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            peak, total, mixed, by_slot = state
+            peak, total, mixed = state
             chosen = first_slice + block * _BLOCK + jnp.arange(_BLOCK)
             slot, length, position, shift = slices[chosen].T[..., None]
             within = jnp.arange(PAGE)
@@ -124,8 +124,7 @@ def read(
             # The online softmax: what was summed so far is rescaled to the new peak.
             new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
             kept, added = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
-            by_slot = by_slot.at[..., slots].set(scores) if weights else by_slot
-            return new_peak, total * kept + added.sum(-1, keepdims=True), mixed * kept + mix(added, values), by_slot
+            return new_peak, total * kept + added.sum(-1, keepdims=True), mixed * kept + mix(added, values)
 
         @jax.checkpoint
         def attend_if_any(block: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -133,15 +132,12 @@ def read(
 
         sink = jnp.broadcast_to(HIDDEN if sinks is None else sinks[:, None], (height, heads, 1)).astype(jnp.float32)
         floor = lax.stop_gradient(sink)
-        state = floor, jnp.exp(sink - floor), jnp.zeros_like(query[rows]), jnp.full_like(results[1][rows], HIDDEN)
+        state = floor, jnp.exp(sink - floor), jnp.zeros_like(query[rows])
         if plan.reach is None:
-            peak, total, mixed, by_slot = lax.fori_loop(0, blocks, attend_block, state)
+            _, total, mixed = lax.fori_loop(0, blocks, attend_block, state)
         else:
-            peak, total, mixed, by_slot = lax.fori_loop(0, -(-plan.reach // _BLOCK), attend_if_any, state)
-        outputs, shares = results
-        return (outputs.at[rows].set(mixed / total), shares.at[rows].set(jnp.exp(by_slot - peak) / total)), None
+            _, total, mixed = lax.fori_loop(0, -(-plan.reach // _BLOCK), attend_if_any, state)
+        return outputs.at[rows].set(mixed / total), None
 
-    empty = jnp.zeros_like(query), jnp.zeros((tokens, heads, nowhere if weights else 0), jnp.float32)
     biases = None if bias is None else jnp.broadcast_to(bias, (len(plan.tiles), nowhere))
-    (outputs, shares), _ = lax.scan(jax.checkpoint(attend_tile), empty, (jnp.asarray(plan.tiles), biases))
-    return outputs, shares if weights else None
+    return lax.scan(jax.checkpoint(attend_tile), jnp.zeros_like(query), (jnp.asarray(plan.tiles), biases))[0]

@@ -96,8 +96,7 @@ def learn_drops(
     gates = Gates(replay, target)
 
     def outcome(operations: list[MessageOperation]) -> Outcome:
-        requests = replay.ledger.with_operations(operations)
-        return Outcome(operations, replay.kl(operations), int((requests.cached + requests.repos).sum()))
+        return Outcome(operations, replay.kl(operations), int(replay.ledger.with_operations(operations).read.sum()))
 
     outcomes = {"full context": outcome([])}
     if isinstance(budget, CachePolicy):
@@ -177,7 +176,7 @@ def _train(gates: Gates, budget: float, steps: int, learning_rate: float) -> tup
 
 
 def _attend(query: Array, key: Array, value: Array, _: None, *, plan: Plan, **options: Any) -> tuple[Array, None]:
-    return reference.read(query, jnp.stack([key, value]).swapaxes(1, 2), plan, **options)[0], None
+    return reference.read(query, jnp.stack([key, value]).swapaxes(1, 2), plan, **options), None
 
 
 @jax.jit

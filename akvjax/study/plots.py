@@ -30,9 +30,8 @@ def plot_turns(analysis: "Analysis", trajectory: int | None) -> Figure:
         turns = int(np.median([requests.turn[-1] for requests in chosen]))
         series = []
         for requests in chosen:
-            read = requests.cached + requests.repos
             spent = np.cumsum(
-                requests.computed * prices.input + read * prices.cached + requests.completion * prices.output
+                requests.computed * prices.input + requests.read * prices.cached + requests.completion * prices.output
             )
             lasts = requests.turn.searchsorted(np.arange(1, turns + 1), "right") - 1
             if requests.turn[-1] >= turns:
@@ -124,7 +123,7 @@ def plot_improvement(improvement: "Improvement") -> Figure:
     train.plot(
         [s.loss for s in scores.values()], [s.cost / unit for s in scores.values()], ".", color="0.6", label="trials"
     )
-    ladder = [(score.loss, score.cost / unit) for _, score in rolling.items()]
+    ladder = [(score.loss, score.cost / unit) for score in rolling.values()]
     train.plot(*zip(*ladder, strict=True), "o-", color="C1", label="rolling drop, keeping N")
     for keep, point in zip(rolling, ladder, strict=True):
         train.annotate(str(keep), point, (4, 4), textcoords="offset points")

@@ -45,8 +45,13 @@ class Requests(NamedTuple):
     """Which reply it is for, from 1. A request for a summary shares that with the next."""
 
     @property
+    def read(self) -> Column:
+        """From the cache, moved or not."""
+        return self.cached + self.repos
+
+    @property
     def prompt(self) -> Column:
-        return self.computed + self.cached + self.repos + self.drop_skipped
+        return self.computed + self.read + self.drop_skipped
 
     def cost(self, prices: Prices | str) -> Cost:
         details = {f"{name}_tokens": int(getattr(self, name).sum()) for name in ("cached", "repos", "drop_skipped")}

@@ -1,4 +1,4 @@
-"""What only the reference does: a bias on keys, attention weights and gradients."""
+"""What only the reference does: a bias on keys, and gradients."""
 
 from dataclasses import replace
 
@@ -9,24 +9,15 @@ from akvjax.attention import reference
 from tests.attention.cases import edited, make_case, plain
 
 
-def test_the_weights_are_those_that_mix_the_values():
-    case = make_case([(edited(1, 60), 20)], dtype="float32")
-    weights = reference.read(case.inputs[0], case.expected_pool, case.plan, **case.options, weights=True)[1]
-    mixed = reference.mix(weights, np.nan_to_num(case.expected_pool[1]))
-    np.testing.assert_allclose(mixed, case.expected, atol=2e-5)
-
-
 def test_a_bias_multiplies_a_keys_odds():
     case = make_case([(plain(30), 1)], dtype="float32")
-    slots = case.plan.slices[0, 0], case.plan.slots[0]
+    slots = np.concatenate([np.arange(slot, slot + length) for slot, length, *_ in case.plan.slices])
     bias = np.zeros(case.pool.shape[2], np.float32)
     bias[slots[0]] = np.log(3)
-    before, after = (
-        reference.read(case.inputs[0], case.expected_pool, case.plan, **case.options, bias=each, weights=True)[1][0]
-        for each in (None, bias)
-    )
-    odds = [weights[:, slots[0]] / weights[:, slots[1]] for weights in (before, after)]
-    np.testing.assert_allclose(odds[1], 3 * odds[0], rtol=1e-5)
+    keys, values = np.float64(case.expected_pool[:, :, slots]).repeat(2, axis=1)
+    odds = np.exp(np.einsum("hd,hsd->hs", case.inputs[0][0], keys) / 8) * np.where(slots == slots[0], 3, 1)
+    found = reference.read(case.inputs[0], case.expected_pool, case.plan, **case.options, bias=bias)[0]
+    np.testing.assert_allclose(found, np.einsum("hs,hsd->hd", odds, values) / odds.sum(1, keepdims=True), atol=2e-6)
 
 
 def test_gradients_are_finite_beside_nan_slots_and_match_finite_differences():

@@ -17,7 +17,7 @@ from akvjax.study.gates import Gates
 from akvjax.study.judges import Replay
 from akvjax.study.profile import ROLES
 from akvjax.study.tokenised import Tokenised
-from tests import tiny
+from tests import oracles, tiny
 from tests.study import runs
 
 ROLLING = CachePolicy(selector=KeepResults(1), reposition=EachResult(), roles=["user"])
@@ -27,8 +27,25 @@ def kl(full, other):
     return rel_entr(softmax(np.float64(full), -1), softmax(np.float64(other), -1)).sum(-1)
 
 
-def with_weights(query, key, value, _, *, plan, **options):
-    return reference.read(query, jnp.stack([key, value]).swapaxes(1, 2), plan, weights=True, **options)
+def weights_of(model, history):
+    """By layer, query, head and key, in float64."""
+
+    def attend(query, key, value, _, *, plan, **options):
+        return reference.read(query, jnp.stack([key, value]).swapaxes(1, 2), plan, **options), (query, key)
+
+    timeline, config, length = Timeline(history), model.config, len(history)
+    layers = run(model, history, Partial(attend, plan=plan_for(timeline, timeline.segments(length))))[1]
+    weights = np.zeros((config.layers, length, config.heads, length))
+    for own, (query, key) in zip(weights, layers, strict=True):
+        query, key = np.float64(query), np.float64(key).repeat(config.heads // config.kv_heads, axis=1)
+        for start, stop in timeline.segments(length):
+            indices, positions = timeline.seen_by(stop - 1)
+            shifts = positions - indices  # each is rotated to its index so far
+            keys = oracles.rotated(key[indices], shifts - shifts[-1], config.rope.frequencies)
+            scores = np.einsum("thd,shd->ths", query[start:stop], keys) / config.head_dim**0.5
+            visible = indices <= np.arange(start, stop)[:, None, None]
+            own[start:stop, :, indices] = softmax(np.where(visible, scores, -np.inf), -1)
+    return weights
 
 
 def until_the_last_reply(template, messages, operations):
@@ -43,10 +60,7 @@ def test_a_profile_is_the_sum_of_the_weights(model, template, turns, policy):
     """The longer one has more messages than a head has dimensions."""
     messages = [m | {"content": m["content"][:4]} for m in runs.plain(turns - 5, turns)]
     history = until_the_last_reply(template, messages, policy.operations(messages[:-1]) if policy else [])
-    timeline, spans = Timeline(history), template.spans(messages)
-    weights = np.array(
-        run(model, history, Partial(with_weights, plan=plan_for(timeline, timeline.segments(len(history)))))[1]
-    )
+    weights, spans = weights_of(model, history), template.spans(messages)
     profile = attention_profile(model, template, messages, policy)
     expected, even = np.zeros_like(profile.attention), np.zeros_like(profile.even)
     parts = [("sink", range(1), 0), ("system", range(1, spans[0].start), 0)]
