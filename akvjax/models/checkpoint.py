@@ -26,6 +26,8 @@ Source = str | PathLike[str]
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}  # SGLang's
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_CODE = ["*.py", "*.bin", "*.pt", "*.pth", "*.pkl"]  # a pickle is code too
 
 
 def load(source: Source, dtype: DTypeLike = "auto", *, load_format: str = "auto") -> Decoder:
@@ -77,14 +79,16 @@ def position_limit(folder: Path) -> int | None:
 
 
 def fetch(source: Source, *patterns: str, progress: bool = False) -> Path:
-    """The model's folder, after downloading the files that match `patterns` if it is on the hub."""
+    """The model's folder, after downloading the files that match `patterns` if it is on the hub. Code never does."""
     require_type(source, str | PathLike, "Give a hub id or a folder")
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
     try:
         with nullcontext() if progress else disable_progress_bars():
-            return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=list(patterns)))
+            return Path(
+                huggingface_hub.snapshot_download(str(source), allow_patterns=[*patterns], ignore_patterns=_CODE)
+            )
     except (OSError, ValueError) as error:
         raise InputError(
             f"The model {str(source)!r} is not a folder, and could not be fetched from the Hugging Face hub. Check "
@@ -100,12 +104,19 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _paths(source: Source) -> list[Path]:
-    folder = fetch(source, "model*.safetensors", "model.safetensors.index.json", progress=True)
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if not (index := folder / "model.safetensors.index.json").exists():
+    folder = fetch(source, "config.json", _INDEX)
+    if not all(path.exists() for path in _shards(folder)):  # the hub would show its bars for cached files too
+        folder = fetch(source, "model*.safetensors", _INDEX, progress=True)
+    if not (folder / _SINGLE).exists() and not (folder / _INDEX).exists():
         raise InputError(
-            f"{source} has no model.safetensors or model.safetensors.index.json. Download them again, convert its "
-            "weights to safetensors, or use the load format 'dummy' for random ones."
+            f"{source} has no {_SINGLE} or {_INDEX}. Download them again, convert its weights to safetensors, or use "
+            "the load format 'dummy' for random ones."
         )
-    return [folder / name for name in sorted(set(_read_json(index).get("weight_map", {}).values()))]
+    return _shards(folder)
+
+
+def _shards(folder: Path) -> list[Path]:
+    """The files that should hold the weights."""
+    if (folder / _SINGLE).exists() or not (folder / _INDEX).exists():
+        return [folder / _SINGLE]
+    return [folder / name for name in sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values()))]

@@ -11,6 +11,7 @@ import akvjax as akv
 from akvjax.models import loader
 from akvjax.models.loader import bytes_of
 from tests import checkpoints, tiny
+from tests.models.hub import serve_as_hub
 
 QWEN = checkpoints.CONFIGS["qwen3_moe"]
 
@@ -95,6 +96,17 @@ def test_a_large_model_shows_its_progress(folder, monkeypatch, capsys):
     monkeypatch.setattr(loader, "_WORTH_A_BAR", 0)
     size = bytes_of(akv.load(folder, load_format="dummy")) / 1e3
     assert f"{size:.1f}/{size:.1f} kB" in capsys.readouterr().err
+
+
+def test_only_a_download_of_missing_weights_shows_its_progress(tmp_path, monkeypatch):
+    (repository := tmp_path / "repository").mkdir()
+    shown = serve_as_hub(monkeypatch, checkpoints.write(repository, QWEN), cache := tmp_path / "cache")
+    akv.load("someone/model")
+    akv.load("someone/model")
+    assert sum(shown) == 1
+    (cache / "model-00002-of-00003.safetensors").unlink()
+    akv.load("someone/model")
+    assert sum(shown) == 2
 
 
 PEAK = """
