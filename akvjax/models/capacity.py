@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 """Either sets the share of a GPU that JAX takes when it starts, 0.75 by default. With both, it finds no GPU."""
 MOST_OF_A_CARD = 0.92
 """A share that still leaves room for CUDA's and NCCL's own buffers."""
+
+_CGROUP = Path("/sys/fs/cgroup")  # in a container, its own
 
 
 class Memory(NamedTuple):
@@ -42,11 +45,23 @@ def take_most_of_each_card() -> None:
 
 def memory(devices: int) -> Memory:
     if jax.default_backend() == "cpu":
-        host = psutil.virtual_memory()
-        return Memory(host.total // devices, host.available // devices, shared=True)
+        total, free = _main_memory()
+        return Memory(total // devices, free // devices, shared=True)
     stats = [device.memory_stats() for device in jax.local_devices()[:devices]]
     free = min(own["bytes_limit"] - own["bytes_in_use"] for own in stats)
     return Memory(min(own["bytes_limit"] for own in stats), free, shared=False)
+
+
+def _main_memory() -> tuple[int, int]:
+    """The total and the free bytes, within a container's limit, of which the host's figures say nothing."""
+    host = psutil.virtual_memory()
+    try:
+        limit, used = (int((_CGROUP / f"memory.{name}").read_text()) for name in ("max", "current"))
+        stat = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        used -= int(stat["active_file"]) + int(stat["inactive_file"])  # the page cache gives way
+    except (OSError, ValueError, KeyError):  # there is no cgroup v2, or its limit is "max"
+        return host.total, host.available
+    return min(host.total, limit), min(host.available, max(limit - used, 0))
 
 
 @lru_cache(maxsize=16)  # a layout of many experts is slow to make, and sizing asks for it more than once
