@@ -1,6 +1,7 @@
 """The CPU's product kernel, and the threads that run it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from akvjax.cpu import simd
+from akvjax.models.checks import check_product
 from akvjax.models.mlp import Linear
 from akvjax.models.packed_cpu import PackedLinear, packer
 
@@ -76,6 +78,13 @@ def test_what_is_not_finite_spoils_its_own_row_or_output_of_pairs():
     weight[1, 3], weight[2, 9], x[0, 5], x[2, 60] = np.nan, np.inf, np.inf, np.nan
     finite = np.isfinite(call(paired(weight), x))
     np.testing.assert_array_equal(finite, np.outer([0, 1, 0, 1], [1, 0, 0, 1, 1]))
+
+
+def test_the_start_up_check_holds_float32_weights_to_their_own_precision(model):
+    for dtype in "float32", "bfloat16", "float16":
+        check_product(replace(model.config, dtype=dtype), packer())
+    with pytest.raises(ArithmeticError, match=r"where 0\.0001 is allowed"):
+        check_product(model.config, lambda part, _: part.replace(weight=part.weight * (1 + 2e-5)))
 
 
 def test_calls_from_several_threads_do_not_mix():

@@ -32,7 +32,8 @@ def check_backend(name: str, config: Config, pool_dtype: DTypeLike) -> None:
 def check_product(config: Config, pack: Pack) -> None:
     random = np.random.default_rng(0)
     weight, x = jnp.asarray(random.standard_normal((100, 128)), config.dtype), random.standard_normal((11, 128), "f4")
-    require_close(_call(pack(Linear(weight, None), None), x), x @ np.float32(weight).T, 1e-2, "product")
+    tolerance = 1e-4 if config.dtype == "float32" else 1e-2  # 16-bit weights may be multiplied as pairs of integers
+    require_close(_call(pack(Linear(weight, None), None), x), x @ np.float32(weight).T, tolerance, "product")
 
 
 def check_experts(config: Config, pack: Pack) -> None:
