@@ -12,10 +12,7 @@ import numpy as np
 
 from akvjax.bench.modes import Call, Turn, openings, turns
 from akvjax.bench.workload import Workload
-from akvjax.errors import InputError, require_number
 from akvjax.study.trajectories import Trajectory
-
-MOST_AGENTS = 1024
 
 
 class Answer(NamedTuple):
@@ -55,21 +52,13 @@ class _Timed(NamedTuple):
     answers: list[Answer]
 
 
-def require_shares(workload: Workload, concurrency: int, stretches: int) -> None:
-    require_number("concurrency", concurrency, 1, MOST_AGENTS)
-    if stretches > 1 and workload.trajectories:
-        raise InputError("Recorded trajectories are played whole. Leave stretches out.")
-    if concurrency % stretches:
-        raise InputError(f"{stretches} stretches do not divide a concurrency of {concurrency}. Give a divisor.")
-
-
 def play(ask: Ask, workload: Workload, mode: str, concurrency: int, stretches: int = 1) -> Run:
     """Time each turn of `concurrency / stretches` made-up conversations once, or of all recorded ones.
 
     An agent never pauses, and goes on untimed until all have done their share, so the load is even to the end.
     Throughput is then the number of agents times the timed turns' tokens, over the time that agents spent on those.
+    The arguments are those that `sweep.planned` accepts.
     """
-    require_shares(workload, concurrency, stretches)
     scripts, ready, over = concurrency // stretches, threading.Barrier(concurrency), threading.Event()
     timed, failures = list[list[_Timed]](), list[Exception]()
 

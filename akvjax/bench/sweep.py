@@ -6,7 +6,7 @@ from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, cast
 
-from akvjax.bench.driver import Ask, Run, play, require_shares
+from akvjax.bench.driver import Ask, Run, play
 from akvjax.bench.modes import MODES
 from akvjax.bench.results import Results
 from akvjax.bench.workload import Workload
@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from akvjax.chat.template import ChatTemplate
     from akvjax.serving.engine import Engine
 
-_CONVERSATIONS = 1, 4
-_MADE_UP = Workload()
+_CONVERSATIONS = 1, 4  # played at once, unless a concurrency is given
+_MOST_AGENTS = 1024
+_DEFAULT_WORKLOAD = Workload()
 
 
 def measure(
     target: "str | Engine",
-    workload: Workload = _MADE_UP,
+    workload: Workload = _DEFAULT_WORKLOAD,
     *,
     modes: Iterable[str] = tuple(MODES),
     concurrency: int | Iterable[int] | None = None,
@@ -69,8 +70,12 @@ def planned(
     if not modes or not levels:
         raise InputError("There is nothing to run. Give at least one mode and one concurrency.")
     require_number("stretches", stretches, 1, workload.turns)
+    if stretches > 1 and workload.trajectories:
+        raise InputError("Recorded trajectories are played whole. Leave stretches out.")
     for level in levels:
-        require_shares(workload, level, stretches)
+        require_number("concurrency", level, 1, _MOST_AGENTS)
+        if level % stretches:
+            raise InputError(f"{stretches} stretches do not divide a concurrency of {level}. Give a divisor.")
     return list(product(levels, modes))
 
 

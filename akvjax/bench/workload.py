@@ -25,7 +25,7 @@ _WORDS = np.array(
     "oil own pay per red row run sea set sit six sun tax ten top try war why win yet add age air arm art ask".split()
 )
 _SIZES = "system", "task", "message", "result", "reply", "summary_at", "summary"
-_PAPER = 16
+_PAPER_SCALE = 16
 _MOST_TOKENS = 2**24  # in a made-up conversation
 
 
@@ -63,7 +63,7 @@ class Workload:
         """Trajectories, or files and folders of them, with replies of their own lengths and the paper's summaries."""
         if not (trajectories := read_trajectories(sources)):
             raise InputError("There is no trajectory. Give at least one.")
-        return replace(cls().scaled(_PAPER), reply=None, trajectories=trajectories)
+        return replace(cls().scaled(_PAPER_SCALE), reply=None, trajectories=trajectories)
 
     def scaled(self, scale: float) -> Self:
         """With every size times `scale`. 16 gives the paper's."""

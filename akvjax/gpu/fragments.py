@@ -56,10 +56,8 @@ def fragments(words: Array, form: Format) -> list[Array]:
     """The registers of each fragment that shares these words. Small floats are moved into bfloat16's fields."""
     if form.bits == 16:
         return [words]
-    signs, magnitudes = (
-        _in_both_halves(0x8000),
-        _in_both_halves((2 ** (form.bits - 1) - 1) << 8 + form.exponent_bits - form.bits),
-    )
+    signs = _in_both_halves(0x8000)
+    magnitudes = _in_both_halves((2 ** (form.bits - 1) - 1) << 8 + form.exponent_bits - form.bits)
     tops = (words << shift for shift in range(0, 16, form.bits))
     return [top & signs | top >> 8 - form.exponent_bits & magnitudes for top in tops]
 

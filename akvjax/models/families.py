@@ -142,10 +142,10 @@ def _require_supported(source: Json) -> None:
     if family not in ARCHITECTURES or ARCHITECTURES[family] not in named:
         supported = ", ".join(ARCHITECTURES.values())
         raise InputError(f"The architecture {named[0]} (model_type {family!r}) is not supported. Use {supported}.")
-    expected: Json = {"hidden_act": "silu"}
+    expected: dict[str, Any] = {"hidden_act": "silu"}
     if family == "minimax_m2":
-        expected = {**expected, "scoring_func": "sigmoid", "use_routing_bias": True, "shared_intermediate_size": 0}
-        expected = {**expected, "use_qk_norm": True, "qk_norm_type": "per_layer", "sliding_window": None}
+        expected |= {"scoring_func": "sigmoid", "use_routing_bias": True, "shared_intermediate_size": 0}
+        expected |= {"use_qk_norm": True, "qk_norm_type": "per_layer", "sliding_window": None}
     for name, value in expected.items():
         if source.get(name, value) != value:
             raise InputError(f"A {name} of {source[name]!r} is not supported. Use a model whose {name} is {value!r}.")

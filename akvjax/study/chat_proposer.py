@@ -22,10 +22,8 @@ def _number(least: int, most: int) -> Json:
 
 
 _TURNS, _TOKENS = _number(1, 99), _number(0, 999_999)
-_OPTIONAL, _TARGET = (
-    {"anyOf": [_TOKENS, {"type": "null"}]},
-    {"type": "string", "enum": ["results", "assistant", "both"]},
-)
+_OPTIONAL = {"anyOf": [_TOKENS, {"type": "null"}]}
+_TARGET = {"type": "string", "enum": ["results", "assistant", "both"]}
 SCHEMA = _part(
     "custom",
     trigger={

@@ -69,10 +69,9 @@ class Search:
         selector = _selector(policy)
 
         def by(scale: float) -> CachePolicy:
-            sizes = (
-                None if size is None else math.ceil(size * scale) for size in (selector.results, selector.assistant)
-            )
-            return replace(policy, selector=KeepReads(next(sizes), next(sizes), selector.keep, selector.repeats))
+            sizes = selector.results, selector.assistant
+            results, assistant = (None if size is None else math.ceil(size * scale) for size in sizes)
+            return replace(policy, selector=replace(selector, results=results, assistant=assistant))
 
         if judge.cost(policy) is None:
             return by(2 ** self._draw.gauss(min(max(excess, -2), 2), 0.3))

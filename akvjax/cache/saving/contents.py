@@ -64,8 +64,7 @@ def _not_its_history(cause: str) -> InputError:
 
 def filled(shape: tuple[int, ...], dtype: np.dtype, used: np.ndarray | None) -> np.ndarray:
     """The used slots and then zeros, in memory that the CPU's back end takes without a copy."""
-    whole, count = aligned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape), 0
+    whole = aligned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
     if used is not None:
-        count = used.shape[2]
-        whole[:, :, :count] = used
+        whole[:, :, : used.shape[2]] = used
     return whole

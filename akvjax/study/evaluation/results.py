@@ -42,7 +42,7 @@ def policy_digest(policy: Policy) -> str:
         return secrets.token_hex()
 
 
-class Results:
+class ResultsFile:
     """Threads may share one."""
 
     def __init__(self, path: File) -> None:

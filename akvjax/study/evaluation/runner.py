@@ -21,7 +21,7 @@ from akvjax.chat.messages import Json
 from akvjax.errors import InputError, require_number, require_type
 from akvjax.study.evaluation.attempts import attempt
 from akvjax.study.evaluation.grading import matches
-from akvjax.study.evaluation.results import Results, digest, policy_digest, task_digest
+from akvjax.study.evaluation.results import ResultsFile, digest, policy_digest, task_digest
 from akvjax.study.evaluation.scores import Evaluation, Run
 from akvjax.study.evaluation.tasks import Task
 from akvjax.study.naming import Policies, read_policies
@@ -81,7 +81,7 @@ def evaluate(
         for task in listed
         for name, policy in named.items()
     }
-    distinct, file = {job.key: job for job in jobs.values()}, None if results is None else Results(results)
+    distinct, file = {job.key: job for job in jobs.values()}, None if results is None else ResultsFile(results)
     runner = _Runner(client, {"model": model, "template": template} | options, shown, read_prices(prices), grade, file)
     done = {key: runner.graded(distinct[key], line) for key, line in (file.read(distinct) if file else {}).items()}
 
@@ -127,7 +127,7 @@ class _Runner:
     model: str
     prices: Prices
     grade: Callable[[Task, str], bool]
-    file: Results | None
+    file: ResultsFile | None
     stop: threading.Event = field(default_factory=threading.Event)
 
     def outcomes(self, jobs: list[_Job], concurrency: int) -> Generator[tuple[str, Run | Exception], None, None]:
