@@ -17,16 +17,19 @@ if TYPE_CHECKING:
     from akvjax.cache.kvcache import KVCache, compact, drop, repos
     from akvjax.cache.saving import restore, save
     from akvjax.chat.template import ChatTemplate
-    from akvjax.errors import InputError
+    from akvjax.errors import EngineDiedError, InputError
     from akvjax.models.checkpoint import load
     from akvjax.serving.engine import Engine
     from akvjax.serving.request import Sampling
     from akvjax.serving.server import serve
     from akvjax.serving.service import Service
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ChatTemplate",
     "Engine",
+    "EngineDiedError",
     "History",
     "InputError",
     "KVCache",
@@ -50,7 +53,7 @@ _EXPORTS = {
     "cache.kvcache": ("KVCache", "compact", "drop", "repos"),
     "cache.saving": ("restore", "save"),
     "chat.template": ("ChatTemplate",),
-    "errors": ("InputError",),
+    "errors": ("EngineDiedError", "InputError"),
     "models.checkpoint": ("load",),
     "serving.engine": ("Engine",),
     "serving.request": ("Sampling",),

@@ -1,4 +1,4 @@
-"""The error for input that cannot be honoured, and the checks that raise it."""
+"""The package's errors, and the checks that refuse input which cannot be honoured."""
 
 import math
 from collections.abc import Iterator
@@ -18,6 +18,10 @@ class InputError(ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class EngineDiedError(RuntimeError):
+    """An engine could not recover from a failed step, and serves no more."""
 
 
 @contextmanager

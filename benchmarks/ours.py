@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,8 +14,8 @@ import httpx
 import numpy as np
 
 import akvjax as akv
-from akvjax.serving.app import make_app
-from akvjax.serving.server import listening
+from akvjax.serving import server as in_process
+from akvjax.serving.settings import Settings
 from benchmarks import presets
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,15 +50,11 @@ def serving(model: str, *options: str) -> Iterator[Server]:
 @contextmanager
 def client_of(engine: akv.Engine) -> Iterator[httpx.Client]:
     """Of a server in this process."""
-    app, stop = make_app(), threading.Event()
-    app.state.service = akv.Service(engine, akv.ChatTemplate(MODEL))
-    (loop := threading.Thread(target=engine.run, args=(stop,))).start()
-    try:
-        with listening(app, "127.0.0.1", 0) as url, httpx.Client(base_url=f"{url}/v1", timeout=600) as client:
-            yield client
-    finally:
-        stop.set()
-        loop.join()
+    with (
+        in_process.Server(lambda: akv.Service(engine, akv.ChatTemplate(MODEL)), Settings(port=0)) as server,
+        httpx.Client(base_url=f"{server.url}/v1", timeout=600) as client,
+    ):
+        yield client
 
 
 def narrow_engine(slots: int = 2**19) -> akv.Engine:

@@ -15,6 +15,10 @@ os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
 jax.config.update("jax_num_cpu_devices", 8)  # for tensor parallelism
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the state machine and the soak at full length")
+
+
 @pytest.fixture(autouse=True)
 def repeatable_seeds(monkeypatch):
     """Seeds and salts still differ, but alike in every run. Otherwise one now and then draws a stop token, or a hit."""

@@ -34,11 +34,11 @@ def saying(engine, template, replies):
     """
     replies, histories, submit = iter(replies), [], engine.submit
 
-    def forced(history, sampling, on_token=None, constraint=None):
+    def forced(history, sampling, on_token=None, constraint=None, **options):
         pieces = template.tokenizer.encode_batch(next(replies).split("\0"), add_special_tokens=False)
         ids = [*(id for piece in pieces for id in piece.ids), template.end_ids[0]]
         histories.append(history)
-        return submit(history, sampling, on_token, _Forced(ids, engine.config.vocab_size))
+        return submit(history, sampling, on_token, _Forced(ids, engine.config.vocab_size), **options)
 
     with mock.patch.object(engine, "submit", forced):
         yield histories

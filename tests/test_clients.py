@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 
 import akvjax as akv
+from akvjax.serving.app import make_app
 from tests import scripts, tiny
 from tests.serving import servers
 
@@ -115,10 +116,9 @@ def converse(engine, template, tmp_path, tmp_path_factory):
         (tmp_path / folder / name).touch()
 
     def run(serve, interpreter, code, replies):
-        home, app, exchanges = tmp_path_factory.mktemp("home"), servers.make_app(), []
-        app.add_middleware(recording, exchanges=exchanges)
+        home, exchanges = tmp_path_factory.mktemp("home"), []
         with (
-            mock.patch.object(servers, "make_app", return_value=app),
+            mock.patch("akvjax.serving.server.make_app", lambda traffic: recording(make_app(traffic), exchanges)),
             scripts.saying(engine, template, replies) as histories,
             servers.in_thread(engine, template, cache_policy=policy_of(serve)) as url,
         ):

@@ -102,7 +102,7 @@ class History:
                 raise InputError(f"The edit at {at} is out of order, or drops tokens that do not come before it.")
             length, active, position = at, active + at - length, position + at - length
             peak = max(peak, position)
-            if fresh := [part for span in spans if span[0] < span[1] for part in _cover(dropped, span)]:
+            if fresh := [part for span in sorted(spans) if span[0] < span[1] for part in _cover(dropped, span)]:
                 active -= sum(stop - start for start, stop in fresh)
                 _add_drop(operations, at, fresh)
             if repos and position != active:

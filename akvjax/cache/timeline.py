@@ -64,11 +64,11 @@ class Timeline:
 
     def moved(self, start: int, stop: int) -> Bool[np.ndarray, "token"]:
         """Which tokens before `start` are read by one from `start` to `stop` after a repos there has moved them."""
-        pieces = np.zeros(len(self._dropped_by), bool)
-        for order in self._repos:
-            if start <= (at := self._times[order]) < stop:
-                closed = self._squeezed(order + 1) & ~self._squeezed(order)
-                pieces |= (np.cumsum(closed) > 0) & (self._dropped_by >= bisect_right(self._times, at))
+        times, repos = np.array([*self._times, NEVER]), np.array([*self._repos, len(self._times)])
+        # A repos moves whatever lies beyond a gap that it closes. For each piece: when does the first such one fire?
+        closed_at = times[repos[repos[:-1].searchsorted(self._dropped_by)]]
+        moved_at = np.minimum.accumulate(np.where(closed_at >= start, closed_at, NEVER))
+        pieces = moved_at < np.minimum(stop, times[self._dropped_by])
         return np.repeat(pieces, np.diff(self._edges.clip(max=start)))
 
     def _squeezed(self, fired: int) -> Bool[np.ndarray, "piece"]:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from akvjax import __version__
 from akvjax.cli.analyze import analyze
 from akvjax.cli.bench import bench
 from akvjax.cli.errors import plain_errors
@@ -22,12 +23,31 @@ app = typer.Typer(
 )
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"akvjax {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def serve(
     context: typer.Context,
     model: Annotated[str, Argument(help="A Hugging Face hub id, or a folder of safetensors.")],
-    host: Annotated[str, Option(help="The address to listen on. The server has no authentication.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="The address to listen on. Beyond loopback it needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free port.")] = 30000,
+    api_key: Annotated[
+        list[str] | None, Option(envvar="AKVJAX_API_KEY", help="Repeat it for several tenants, who share no cache.")
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool, Option("--allow-unauthenticated", help="Serve anyone who can reach the host, with no key.")
+    ] = False,
     dtype: Annotated[str, Option(help="Of the weights: auto, bfloat16, float16 or float32.")] = "auto",
     tp_size: Annotated[int, Option("--tp-size", "--tp", "--tensor-parallel-size", help="Devices to split over.")] = 1,
     kv_cache_dtype: Annotated[str, Option(help="Of the pool: auto, fp8_e4m3, fp8_e5m2, or as --dtype.")] = "auto",
@@ -42,6 +62,11 @@ def serve(
     cache_policy: Annotated[
         str | None, Option(help="For requests with no cache field: rolling_drop:KEEP, or a cache_policy in JSON.")
     ] = None,
+    max_queued_requests: Annotated[int, Option(help="The most that wait. More get status 429.")] = 1024,
+    max_body_bytes: Annotated[int, Option(help="Larger requests get status 413.")] = 2**24,
+    drain_timeout: Annotated[float, Option(help="Seconds for requests to end after SIGTERM.")] = 60,
+    watchdog_timeout: Annotated[float, Option(help="Seconds after which a step is taken to hang.")] = 300,
+    log_level: Annotated[str, Option(help="debug, info (a line for each request), warning or error.")] = "info",
 ) -> None:
     """Serve a model over OpenAI's chat API, with cache operations."""
     from akvjax.serving import server

@@ -3,11 +3,12 @@
 import logging
 import math
 import threading
-from collections import Counter, deque
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Many
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, overload
 
@@ -16,15 +17,16 @@ from jaxtyping import DTypeLike
 
 from akvjax.attention.plan import PAGE, TILE
 from akvjax.cache.history import History
-from akvjax.errors import InputError, require_number, require_type
+from akvjax.errors import EngineDiedError, InputError, require_number, require_type
 from akvjax.models import capacity, loader, parallel
 from akvjax.models.checkpoint import Source, for_xla, load_config, open_tensors
 from akvjax.models.decoder import Decoder
-from akvjax.serving import sizing, startup
+from akvjax.serving import invariants, sizing, startup
 from akvjax.serving.request import Completion, Sampling, Token, Usage
 from akvjax.serving.runner import Runner, on_accelerator
 from akvjax.serving.scheduler import Limits, Scheduler, Step
 from akvjax.serving.sequence import OnToken, Request, Sequence
+from akvjax.serving.stats import Stats, Totals
 from akvjax.serving.steering import Constraint
 from akvjax.serving.trie import Snapshot, snapshot
 
@@ -87,13 +89,16 @@ class Engine:
         self._limits = Limits(chunked_prefill_size, max_running_requests, tiles, slices)
         self._runner = Runner(model, mesh, self.backend, self._pages, pool_dtype, self._limits)
         startup.release_compiler_memory()
-        self._scheduler = Scheduler(self._pages, self._limits)
+        self._totals = Totals()
+        self._scheduler = Scheduler(self._pages, self._limits, self._totals)
         self._under_way: tuple[Step, Callable[[], Any]] | None = None
         # An accelerator runs one step while the host plans the next. On a CPU, both would want the same cores.
         self._plans_ahead = on_accelerator()
         self._inbox: deque[Request] = deque()
-        self._stepping, self._wake = threading.Lock(), threading.Event()
+        self._stepping, self._next_in_line, self._wake = threading.Lock(), threading.Lock(), threading.Event()
         self._stepper: int | None = None
+        self._step_began = math.inf
+        self._death: str | None = None
 
     @property
     def max_total_tokens(self) -> int:
@@ -101,9 +106,21 @@ class Engine:
         return self._pages * PAGE
 
     @property
+    def max_running_requests(self) -> int:
+        return self._limits.requests
+
+    @property
     def pinned_tokens(self) -> int:
         """Slots in pages that running requests need. The rest of the pool is free or can be evicted."""
         return (self._pages - self._scheduler.cache.pages.unpinned) * PAGE
+
+    @property
+    def stats(self) -> Stats:
+        """How the engine stands now. This waits for no step, so its figures may be from slightly different moments."""
+        scheduler, pinned = self._scheduler, self.pinned_tokens
+        running, waiting = len(scheduler.running), len(scheduler.waiting) + len(self._inbox)
+        free, seconds = len(scheduler.cache.pages.loose) * PAGE, max(0, time.monotonic() - self._step_began)
+        return Stats(running, waiting, pinned, self.max_total_tokens - pinned - free, free, seconds, self._totals)
 
     @property
     def trie(self) -> Snapshot:
@@ -113,19 +130,21 @@ class Engine:
             return snapshot(cache.root, cache.pages.valid)
 
     @overload
-    def generate(self, histories: History, sampling: Sampling = ...) -> Completion: ...
+    def generate(self, histories: History, sampling: Sampling = ..., *, cache_salt: str = ...) -> Completion: ...
     @overload
-    def generate(self, histories: Many[History], sampling: Sampling = ...) -> list[Completion]: ...
     def generate(
-        self, histories: History | Many[History], sampling: Sampling = _DEFAULTS
+        self, histories: Many[History], sampling: Sampling = ..., *, cache_salt: str = ...
+    ) -> list[Completion]: ...
+    def generate(
+        self, histories: History | Many[History], sampling: Sampling = _DEFAULTS, *, cache_salt: str = ""
     ) -> Completion | list[Completion]:
         """Continue a history, or several as one batch, and wait for the result."""
         if isinstance(histories, History):
-            return self.generate([histories], sampling)[0]
+            return self.generate([histories], sampling, cache_salt=cache_salt)[0]
         futures = []
         try:
             for history in histories:
-                futures.append(self.submit(history, sampling))
+                futures.append(self.submit(history, sampling, cache_salt=cache_salt))
             return self.wait(futures)
         finally:
             for future in futures:
@@ -144,77 +163,88 @@ class Engine:
         sampling: Sampling = _DEFAULTS,
         on_token: OnToken | None = None,
         constraint: Constraint | None = None,
+        *,
+        cache_salt: str = "",
     ) -> Future[Completion]:
         """Queue a request for `step` or `run`, or raise `InputError` if it can never be served.
 
         Cancelling the future ends the request. `on_token` is called with each token as it is made, in the thread that
         steps; a true result ends the request there. Callbacks may submit, but not step or generate. A `constraint`
-        limits the tokens that can be chosen, and serves this request alone.
+        limits the tokens that can be chosen, and serves this request alone. Only requests with the same `cache_salt`
+        share entries.
         """
         require_type(history, History, "Give a History, such as History().append(ids)")
         require_type(sampling, Sampling, "Give one Sampling; for several, call submit with each")
-        request = Request(history, sampling, on_token, self.config, self._pages, constraint)
+        require_type(cache_salt, str, "Give cache_salt as a string")
+        request = Request(history, sampling, on_token, self.config, self._pages, constraint, cache_salt)
         self._inbox.append(request)
         self._wake.set()
+        self._require_alive()  # only now, or the engine could die in between and never answer
         return request.future
 
     def step(self) -> bool:
         """Run one step, if there is work. Gives whether there was. On an accelerator its tokens come with the next.
 
-        If a step fails or is interrupted, every request under way fails with it and the cache starts afresh.
+        If a step fails, the cache is emptied and its requests start again, one by one: only one that fails a second
+        step gets the error. If no step can be run, this raises `EngineDiedError`. An interrupt fails every request.
         """
         with self._exclusive():
+            self._require_alive()
+            self._step_began = time.monotonic()
             try:
+                self._take_in()
                 return self._step()
-            except BaseException as error:
-                self._start_afresh(error)
+            except Exception as error:
+                logger.exception("A step failed. Its requests start again")
+                self._start_again(error)
+                return True
+            except BaseException as interrupt:
+                for request in self._clear():
+                    request.settle(RuntimeError(f"The engine's step was interrupted: {interrupt!r}"))
+                self._runner.recover()
                 raise
+            finally:
+                self._step_began = math.inf
 
     def run(self, stop: threading.Event) -> None:
-        """Step until `stop` is set, sleeping while there is no work. A failed step is logged."""
+        """Step until `stop` is set, sleeping while there is no work."""
         while not stop.is_set():
             self._wake.clear()
-            try:
-                if not self.step():
-                    self._wake.wait(0.1)
-            except Exception:
-                logger.exception("A step failed, and its requests with it")
+            if not self.step():
+                self._wake.wait(0.1)
 
-    def flush(self) -> None:
-        """Forget everything cached that no running request needs."""
+    def flush(self, salt_prefix: str = "") -> None:
+        """Forget what no running request needs: all of it, or that whose `cache_salt` starts with `salt_prefix`."""
         with self._exclusive():
-            self._scheduler.cache.forget_all()
+            self._scheduler.cache.forget_all(salt_prefix)
 
     def check(self) -> None:
-        """Raise `AssertionError` unless every page's account balances."""
+        """Raise `AssertionError` unless every page and every node of the trie is accounted for."""
         with self._exclusive():
-            cache, running = self._scheduler.cache, self._scheduler.running
-            pages, everything = cache.pages, range(1, self._pages + 1)
-            pins = Counter(page for sequence in running for page in sequence.pages)
-            holds = Counter(page for tip in (*cache.idle.values(), *cache.passed) for page in tip.pages)
-            assert pages.pins[1:] == [pins[page] for page in everything], "pins differ from the requests' own"
-            assert pages.holds[1:] == [holds[page] for page in everything], "holds differ from the tips' own"
-            assert pages.loose.keys() == set(everything) - {*pins, *holds}, "a page is lost, or loose while in use"
-            assert pages.unpinned == self._pages - len(pins), "the count of unpinned pages is off"
+            invariants.check(self._scheduler)
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
         if self._stepper == threading.get_ident():
             raise RuntimeError("A callback runs within a step, so it cannot wait for another. Use submit there.")
-        with self._stepping:
+        with ExitStack() as held:
+            with self._next_in_line:  # locks are not fair: a thread that steps in a loop would keep all others out
+                held.enter_context(self._stepping)
             self._stepper = threading.get_ident()
-            try:
-                yield
-            finally:
-                self._stepper = None
+            held.callback(setattr, self, "_stepper", None)
+            yield
+
+    def _require_alive(self) -> None:
+        if self._death:
+            raise EngineDiedError(self._death)
+
+    def _take_in(self) -> None:
+        while self._inbox:
+            self._scheduler.waiting.append(self._inbox.popleft())
 
     def _step(self) -> bool:
         scheduler = self._scheduler
-        while self._inbox:
-            scheduler.waiting.append(self._inbox.popleft())
-        for sequence in [sequence for sequence in scheduler.running if sequence.request.future.cancelled()]:
-            scheduler.remove(sequence)
-            sequence.request.settle(None)
+        scheduler.remove_cancelled()
         before, self._under_way = self._under_way, None
         step = scheduler.plan_step() if not before or scheduler.can_plan_ahead() else Step()
         if step.token_ids:
@@ -240,6 +270,7 @@ class Engine:
 
     def _deliver(self, sequence: Sequence, ids: list[int], logprobs: list[float]) -> None:
         request = sequence.request
+        request.suspect = False
         outcome: Completion | Exception
         try:
             if not math.isfinite(logprobs[0]):
@@ -248,6 +279,7 @@ class Engine:
             if not stopped:
                 top = tuple(zip(ids[1 : 1 + request.sampling.top_logprobs], logprobs[1:], strict=False))
                 request.tokens.append(Token(ids[0], logprobs[0], top))
+                self._totals.tokens["generated"] += 1
                 stopped = bool(request.on_token and request.on_token(request.tokens[-1]))
                 stopped |= bool(request.steering and request.steering.accept(ids[0]))
             if not stopped and len(request.tokens) < request.max_tokens:
@@ -259,9 +291,31 @@ class Engine:
         self._scheduler.remove(sequence)
         request.settle(outcome)
 
-    def _start_afresh(self, cause: BaseException) -> None:
-        broken, self._scheduler = self._scheduler, Scheduler(self._pages, self._limits)
-        for request in (*broken.waiting, *(sequence.request for sequence in broken.running)):
-            request.settle(RuntimeError(f"The engine's step failed: {cause!r}"))
-        self._under_way = None
-        self._runner.recover()
+    def _clear(self) -> list[Request]:
+        """Empty the cache, which may list entries that were never written. Gives the requests that were under way."""
+        requests, self._under_way = self._scheduler.requests, None
+        self._scheduler = Scheduler(self._pages, self._limits, self._totals)
+        return requests
+
+    def _start_again(self, cause: Exception) -> None:
+        self._totals.failed_steps += 1
+        requests = self._clear()
+        try:
+            self._runner.recover()
+            trial = Request(History().append([0]), Sampling(max_tokens=1), None, self.config, self._pages)
+            self._scheduler.waiting.append(trial)
+            while self._step():
+                pass
+        except BaseException as error:
+            self._death = f"The engine cannot run a step any more: {error!r:.500}. Start another."
+            self._take_in()
+            for request in (*requests, *self._clear()):
+                request.settle(EngineDiedError(self._death))
+            raise EngineDiedError(self._death) from error
+        if culprit := next((request for request in requests if request.suspect), None):
+            requests.remove(culprit)
+            culprit.settle(cause)
+        else:
+            for request in requests:
+                request.suspect = True
+        self._scheduler.waiting.extend(requests)

@@ -14,6 +14,7 @@ from akvjax.chat.prompt import Prompt
 from akvjax.chat.rewrites import PRESERVE
 from akvjax.chat.rules import Rule, read_rule
 from akvjax.chat.template import ChatTemplate
+from akvjax.serving.limits import history_within
 from akvjax.serving.schema import ChatRequest
 
 
@@ -40,7 +41,9 @@ class ChatPlan:
         ]
 
 
-def plan_chat(body: ChatRequest, template: ChatTemplate, default: CachePolicy | None, position_limit: int) -> ChatPlan:
+def plan_chat(
+    body: ChatRequest, template: ChatTemplate, default: CachePolicy | None, position_limit: int, salt: str = ""
+) -> ChatPlan:
     """`default` is the policy for a request that names no cache field."""
     fields = {name: getattr(body, name) for name in FIELDS}
     used, messages, tools = spelling(fields), read_messages(body.messages), read_tools(body.tools)
@@ -50,15 +53,15 @@ def plan_chat(body: ChatRequest, template: ChatTemplate, default: CachePolicy | 
     if policy or rule.keeps_reasoning:
         variables |= {PRESERVE: True, ALL_REASONING: rule.keeps_reasoning}
     if policy:
-        prompt = template.render(*policy.prepare(messages, tools), variables)
+        prompt = template.render(*policy.prepare(messages, tools), variables, salt)
         try:
             operations = policy.decide(messages, None)
         except NotMeasuredError:  # only now must the template let messages be told apart
             operations = policy.decide(messages, Measure(prompt.spans, position_limit))
     else:
-        prompt = template.render(rule.messages, tools, variables)
+        prompt = template.render(rule.messages, tools, variables, salt)
         operations = [] if rule.abandoned else read_operations(fields, len(rule.messages), rule.operations(prompt))
-    return ChatPlan(prompt, operations, prompt.history(operations), used is not None)
+    return ChatPlan(prompt, operations, history_within(prompt.ids, prompt.edits(operations)), used is not None)
 
 
 def echo(operations: list, history: History) -> Json:

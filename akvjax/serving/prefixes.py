@@ -1,10 +1,12 @@
 """What stays cached between requests, and what is evicted first."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from akvjax.cache.history import History
 from akvjax.serving import trie
 from akvjax.serving.pages import Pages
+from akvjax.serving.stats import Eviction
 from akvjax.serving.trie import Node
 
 
@@ -25,11 +27,15 @@ class PrefixCache:
        entry can be computed again only from what it saw, and that may be gone too.
     """
 
-    def __init__(self, page_count: int) -> None:
-        self.pages = Pages(page_count)
+    def __init__(self, page_count: int, evicted: Counter[Eviction]) -> None:
+        self.pages = Pages(page_count, evicted)
         self.root = trie.empty_trie()
         self.idle: dict[Node, Tip] = {}  # by the end of the prompt, which the next turn will go through
         self.passed: dict[Tip, None] = {}
+
+    @property
+    def tips(self) -> list[Tip]:
+        return [*self.passed, *self.idle.values()]
 
     def take_page(self) -> tuple[int, int]:
         """See `Pages.take`. There must be an unpinned page."""
@@ -37,9 +43,9 @@ class PrefixCache:
             self._forget_one()
         return self.pages.take()
 
-    def touch(self, history: History) -> list[Node]:
+    def touch(self, history: History, salt: str) -> list[Node]:
         """The keys in `idle` of the conversations that `history` continues. They become the most recently used."""
-        end = trie.enter(self.root, history)
+        end = trie.enter(self.root, history, salt)
         nodes = [node for node in trie.lineage(end) if node in self.idle]
         trie.leave(end)
         for node in nodes:
@@ -61,14 +67,20 @@ class PrefixCache:
         if len(self.idle) + len(self.passed) > self.pages.count:  # tips that share their pages must not pile up
             self._forget_one()
 
-    def forget_all(self) -> None:
-        while self.idle or self.passed:
-            self._forget_one()
+    def forget_all(self, salt_prefix: str) -> None:
+        for tip in [tip for tip in self.passed if tip.end.salt.startswith(salt_prefix)]:
+            del self.passed[tip]
+            self._forget(tip, None)
+        for node in [node for node in self.idle if node.salt.startswith(salt_prefix)]:
+            self._forget(self.idle.pop(node), None)
 
     def _forget_one(self) -> None:
         if self.passed:
             del self.passed[tip := next(iter(self.passed))]
+            self._forget(tip, "earlier_turn")
         else:
-            tip = self.idle.pop(next(iter(self.idle)))
-        self.pages.unhold(tip.pages)
+            self._forget(self.idle.pop(next(iter(self.idle))), "idle")
+
+    def _forget(self, tip: Tip, reason: Eviction | None) -> None:
+        self.pages.unhold(tip.pages, reason)
         trie.leave(tip.end)

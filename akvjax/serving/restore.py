@@ -21,6 +21,8 @@ class Restore:
     """The indices to compute, in order. The last token is always one: its logits are wanted."""
     pages: dict[int, int]
     """Each cached page that they read, with the index of the first token that no longer does."""
+    rebuilds: bool
+    """Whether they go back over old ground: a hole, or a token that is dropped by the end."""
 
 
 def plan_restore(
@@ -44,7 +46,9 @@ def plan_restore(
     pages, which = np.unique(pages_of(tickets[reused]), return_inverse=True)
     until = np.zeros(len(pages), np.int64)
     np.maximum.at(until, which, dropped_at[reused])
-    return Restore(fates, np.flatnonzero(fates == COMPUTED), dict(zip(pages.tolist(), until.tolist(), strict=True)))
+    queries = np.flatnonzero(fates == COMPUTED)
+    rebuilds = bool(queries[0] < matched or (dropped_at[queries] < length).any())
+    return Restore(fates, queries, dict(zip(pages.tolist(), until.tolist(), strict=True)), rebuilds)
 
 
 def pages_needed(

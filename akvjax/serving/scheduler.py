@@ -1,5 +1,6 @@
 """Which tokens each step computes: continuous batching, chunked prefill, admission and preemption."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
@@ -8,10 +9,14 @@ import numpy as np
 
 from akvjax.attention.plan import PAGE, TILE, PlanBuilder
 from akvjax.serving import trie
-from akvjax.serving.pages import UNWRITTEN
+from akvjax.serving.pages import UNWRITTEN, Tickets
 from akvjax.serving.prefixes import PrefixCache
-from akvjax.serving.restore import peak_pages, plan_restore
+from akvjax.serving.restore import COMPUTED, Restore, peak_pages, plan_restore
 from akvjax.serving.sequence import Request, Sequence
+from akvjax.serving.stats import TOKEN_KINDS, Totals
+
+_LONG_STEPS = 4  # a prefill with more steps than this to go lets others by
+_SHORTER = 4  # those with so many times less to compute. One that shares most of its prompt does better to wait
 
 
 @dataclass(frozen=True)
@@ -35,29 +40,41 @@ class Step:
 
 
 class Scheduler:
-    """Requests run in the order they came. One is admitted only when all before it are fully planned, so at most the
-    youngest is prefilling, and it takes what the others' decoding leaves of a step."""
+    """Requests run in the order they came, and a prefill takes what the older ones leave of a step.
 
-    def __init__(self, page_count: int, limits: Limits) -> None:
-        self.cache, self.limits = PrefixCache(page_count), limits
+    A long prefill leaves half of that to much shorter ones, which may go ahead of the queue meanwhile. Nobody starves:
+    the oldest request is never preempted by another, and once its prefill ends, the queue is in order again.
+    """
+
+    def __init__(self, page_count: int, limits: Limits, totals: Totals) -> None:
+        self.cache, self.limits, self.totals = PrefixCache(page_count, totals.evicted_pages), limits, totals
         self.waiting: deque[Request] = deque()
         self.running: list[Sequence] = []
-        self.preemptions = 0
+
+    @property
+    def requests(self) -> list[Request]:
+        """All that have not ended. One that is moving is put in its new place first, so a fault cannot lose it."""
+        return list(dict.fromkeys([*(sequence.request for sequence in self.running), *self.waiting]))
 
     def plan_step(self) -> Step:
         """Plan the next step. It is empty only if there is nothing to do."""
-        step, turn = Step(), 0
-        while self._tokens_left(step) and (turn < len(self.running) or self._admit()):
+        step, turn, sharing = Step(), 0, list[Sequence]()
+        while self._tokens_left(step) and (turn < len(self.running) or self._admit(sharing)):
             sequence = self.running[turn]
             while not sequence.room and self.running[-1] is not sequence:
                 self._preempt()
             if not sequence.room and not turn:  # alone, and its match is too scattered for the pool
                 sequence.request.cold = True
                 self._preempt()
-            elif sequence.ending or self._advance(sequence, step):
-                turn += 1
-            else:
-                break
+                continue
+            spare = self._tokens_left(step) // 2 if self._shares(sequence) else 0
+            if not sequence.ending and not self._advance(sequence, step, spare):
+                if not spare:
+                    break
+                sharing.append(sequence)
+            turn += 1
+        for sequence in sharing:  # takes back what the others did not need
+            self._advance(sequence, step, 0)
         return step
 
     def can_plan_ahead(self) -> bool:
@@ -69,8 +86,17 @@ class Scheduler:
             sequence.release_dropped()
 
     def remove(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
         sequence.release()
+        self.running.remove(sequence)
+
+    def remove_cancelled(self) -> None:
+        for sequence in [sequence for sequence in self.running if sequence.request.future.cancelled()]:
+            self.remove(sequence)
+            sequence.request.settle(None)
+        if gone := {request for request in self.waiting if request.future.cancelled()}:
+            self.waiting = deque(request for request in self.waiting if request not in gone)
+            for request in gone:
+                request.settle(None)
 
     def _tokens_left(self, step: Step) -> int:
         """How many more tokens the step can take, as one segment."""
@@ -79,13 +105,21 @@ class Scheduler:
             return 0
         return min(limits.tokens - len(plan.slots), (limits.tiles - len(plan.tiles)) * TILE)
 
-    def _advance(self, sequence: Sequence, step: Step) -> bool:
-        """Plan as much of the sequence as fits. Gives whether that reaches its next token."""
-        while most := min(self._tokens_left(step), sequence.room):
-            start = sequence.next_index
+    def _shares(self, sequence: Sequence) -> bool:
+        """Whether this is a prefill that must leave part of the step to those behind it."""
+        if sequence is not self.running[-1]:
+            return sequence.prefilling
+        return bool(self.waiting) and sequence.prefill_left > _LONG_STEPS * self.limits.tokens
+
+    def _advance(self, sequence: Sequence, step: Step, spare: int) -> bool:
+        """Plan as much of the sequence as leaves `spare` tokens. Gives whether that reaches its next token."""
+        while (most := min(self._tokens_left(step) - spare, sequence.room)) > 0:
+            start, prefilling = sequence.next_index, sequence.prefilling
             ids = sequence.place(most, step.plan)
             step.token_ids += ids
             step.indices += range(start, start + len(ids))
+            if prefilling:
+                self.totals.tokens["computed"] += len(ids)
             if not sequence.prefilling:
                 sequence.row = len(step.sampled)
                 step.sampled.append((sequence, len(step.token_ids) - 1))
@@ -96,26 +130,45 @@ class Scheduler:
         """Send the youngest back to wait. What it computed stays cached until its pages are needed."""
         self.waiting.appendleft(self.running[-1].request)
         self.remove(self.running[-1])
-        self.preemptions += 1
+        self.totals.preemptions += 1
 
-    def _admit(self) -> bool:
-        """Start the first waiting request, if there are pages for its whole prefill."""
-        pages = self.cache.pages
-        while self.waiting and self.waiting[0].future.cancelled():
-            self.waiting.popleft().settle(None)
-        if not self.waiting or len(self.running) == self.limits.requests:
+    def _admit(self, sharing: list[Sequence]) -> bool:
+        """Start the next request, if there are pages for its whole prefill and for the rest of those `sharing`."""
+        # Suspects start one at a time, so that if a step fails again, it is clear whose fault that is.
+        if len(self.running) == self.limits.requests or (self.running and self.running[-1].request.suspect):
             return False
-        request = self.waiting[0]
-        if self.running and pages.unpinned < request.pages_awaited:
+        most_work = min((sequence.prefill_left // _SHORTER for sequence in sharing), default=math.inf)
+        if not (request := next((request for request in self.waiting if request.work <= most_work), None)):
             return False
-        history = request.history()
-        end, dropped_at = trie.enter(self.cache.root, history), request.timeline.dropped_at(len(history))
+        owed = sum(max(0, sequence.request.peak_pages - len(sequence.pages)) for sequence in sharing)
+        available = self.cache.pages.unpinned - owed if self.running else math.inf
+        if available < request.pages_awaited:
+            return False
+        end = trie.enter(self.cache.root, request.history(), request.salt)
         tickets = trie.read(end)
-        restore = plan_restore(request.timeline, dropped_at, tickets, pages.valid(tickets))
-        request.cold |= peak_pages(restore.queries, dropped_at, restore.pages.values()) > pages.count
+        restore = self._match(request, tickets)
+        if request.work > most_work or available < request.pages_awaited:
+            trie.leave(end)
+            return False
+        if not request.tokens:
+            np.maximum(request.fates, restore.fates, out=request.fates)
+        self.totals.tokens.update(dict(zip(TOKEN_KINDS[:COMPUTED], np.bincount(restore.fates).tolist(), strict=False)))
+        self.totals.restores += restore.rebuilds
+        self.running.append(Sequence(request, self.cache, end, tickets, restore))
+        self.waiting.remove(request)
+        return True
+
+    def _match(self, request: Request, tickets: Tickets) -> Restore:
+        """Plan the prefill, and note on the request what it takes. A cold start blanks the tickets."""
+        pages, dropped_at = self.cache.pages, request.timeline.dropped_at(len(tickets))
         if request.cold:
             tickets[:] = UNWRITTEN
-            restore = plan_restore(request.timeline, dropped_at, tickets, pages.valid(tickets))
+        restore = plan_restore(request.timeline, dropped_at, tickets, pages.valid(tickets))
+        request.work = len(restore.queries)
+        request.peak_pages = peak_pages(restore.queries, dropped_at, restore.pages.values())
+        if request.peak_pages > pages.count and not request.cold:
+            request.cold = True
+            return self._match(request, tickets)
         unshared = [until for page, until in restore.pages.items() if not pages.pins[page]]
         # A page to spare for each running request, or the next few tokens would preempt this one.
         request.pages_awaited = peak_pages(restore.queries, dropped_at, unshared) + len(self.running)
@@ -123,19 +176,13 @@ class Scheduler:
         # then evict the next. A cold one must evict something in any case.
         awaited = self._awaited_pages() - restore.pages.keys()
         request.pages_awaited += len(awaited) if unshared else 0
-        if self.running and pages.unpinned < request.pages_awaited:
-            trie.leave(end)
-            return False
-        if not request.tokens:
-            np.maximum(request.fates, restore.fates, out=request.fates)
-        self.running.append(Sequence(self.waiting.popleft(), self.cache, end, tickets, restore))
-        return True
+        return restore
 
     def _awaited_pages(self) -> set[int]:
         """The unpinned pages of the idle conversations that the next few waiting requests continue."""
         idle, pins, awaited = self.cache.idle, self.cache.pages.pins, set[int]()
         for request in islice(self.waiting, 1, 1 + self.limits.requests):
             if request.continues is None:
-                request.continues = self.cache.touch(request.prompt)
+                request.continues = self.cache.touch(request.prompt, request.salt)
             awaited.update(*(idle[node].pages for node in request.continues if node in idle))
         return {page for page in awaited if not pins[page]}

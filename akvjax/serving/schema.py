@@ -2,6 +2,7 @@
 
 import re
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -10,9 +11,8 @@ from akvjax.chat.forms import Form
 from akvjax.chat.messages import Json
 from akvjax.chat.operations import FIELDS
 from akvjax.errors import InputError
+from akvjax.serving import limits
 from akvjax.serving.request import MAX_TOP_LOGPROBS, Sampling
-
-MAX_CHOICES = 128
 
 _Stop = Annotated[str, Field(max_length=1024)]
 _OR_ONE = BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | list[str])
@@ -35,8 +35,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["audio", "web_search_options", "chat_template", "prompt_logprobs", "structural_tag"], ()),
     **dict.fromkeys(["guided_json", "guided_choice", "guided_regex", "guided_grammar", "allowed_token_ids"], ()),
     **dict.fromkeys(["input_ids", "truncate_prompt_tokens", "max_new_tokens", "sampling_params"], ()),
-    **dict.fromkeys(["custom_logit_processor", "lora_path", "cache_salt", "session_params"], ()),
+    **dict.fromkeys(["custom_logit_processor", "lora_path", "session_params"], ()),
 }
+_LONGEST_NAME = 80  # that could be meant as one of ours
 _NEAR_MISS = re.compile(
     r"drops?(msgs?|tokens?)?|repos(at)?|caches?(ops|operations)?|(dropmessage|droprule|reposition|cachepolic).*"
     r"|(rolling|message|thinking|text|keeptext)drop|preservethinkinghistory"
@@ -67,9 +68,10 @@ class Body(BaseModel):
 
     model: str | None = None
     cache: Any = Field(None, examples=[[{"after": 3, "drop": [1, 2], "reposition": True}]])
+    cache_salt: str | None = Field(None, max_length=256)
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
-    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    n: int | None = Field(None, ge=1, le=limits.CHOICES)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -79,7 +81,7 @@ class Body(BaseModel):
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[Any, float] | None = None
-    stop: Annotated[list[_Stop], Field(max_length=64), _OR_ONE] | None = None
+    stop: Annotated[list[_Stop], _OR_ONE] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     response_format: ResponseFormat | None = None
@@ -88,10 +90,13 @@ class Body(BaseModel):
 
     @classmethod
     def read(cls, body: Any) -> Self:
+        if not isinstance(body, dict):
+            raise InputError("The body must be a JSON object.")
+        limits.require_small_fields(body)
         try:
             return cls.model_validate(body)
         except ValidationError as error:
-            raise as_input_error(dict(error.errors()[0])) from None
+            raise _as_input_error(dict(error.errors()[0])) from None
 
     @model_validator(mode="after")
     def _refuse_what_would_be_lost(self) -> Self:
@@ -103,11 +108,13 @@ class Body(BaseModel):
                     raise InputError(f"{name}={value!r:.80} is not supported. Leave {name} out.", param=name)
             elif name == "extra_body":
                 raise InputError("extra_body is a client's option. In JSON, put its fields at the top.", param=name)
-            elif _NEAR_MISS.fullmatch(re.sub(r"[\s_-]", "", name.lower())) or get_close_matches(
-                name, FIELDS[1:], 1, 0.85
-            ):
+            elif _is_near_miss(name):
                 raise InputError(f"There is no field {name!r} here. Use {self.cache_fields}.", param=name)
         return self
+
+    @property
+    def choices(self) -> int:
+        return self.n or 1
 
     @property
     def content_schema(self) -> Json | None:
@@ -123,11 +130,11 @@ class Body(BaseModel):
     def sampling(self, top_logprobs: int | None, default_max_tokens: int | None = None) -> Sampling:
         penalties = "frequency_penalty", "presence_penalty", "repetition_penalty"
         names = "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", *penalties
-        limits = self.max_completion_tokens, self.max_tokens, default_max_tokens
+        lengths = self.max_completion_tokens, self.max_tokens, default_max_tokens
         if bad := [key for key in self.logit_bias or {} if not re.fullmatch("[0-9]{1,10}", str(key))]:
             raise InputError(f"logit_bias has the key {bad[0]!r:.80}. Use token ids.", param="logit_bias")
         return Sampling(
-            max_tokens=next((limit for limit in limits if limit is not None), None),
+            max_tokens=next((length for length in lengths if length is not None), None),
             stop_token_ids=tuple(self.stop_token_ids or ()),
             top_logprobs=top_logprobs or 0,
             logit_bias={int(key): bias for key, bias in (self.logit_bias or {}).items()},
@@ -138,7 +145,7 @@ class Body(BaseModel):
 class ChatRequest(Body):
     cache_fields = "cache, cache_policy, drop_rule, drop_message, reposition or chat_template_kwargs"
 
-    messages: list[Any]
+    messages: list[Any] = Field(examples=[[{"role": "user", "content": "Hello"}]])
     cache_policy: Any = Field(None, examples=[{"type": "rolling_drop", "keep": 12}])
     drop_rule: Any = Field(None, examples=[{"type": "thinking_drop"}])
     drop_message: Any = Field(None, examples=[{"3": [1, 2]}])
@@ -191,6 +198,10 @@ class TextRequest(Body):
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @property
+    def choices(self) -> int:
+        return len(self.prompts) * (self.n or 1)
+
+    @cached_property
     def prompts(self) -> list[str | list[int]]:
         def is_one(prompt: Any) -> bool:
             return isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})
@@ -200,22 +211,25 @@ class TextRequest(Body):
             raise InputError(
                 f"prompt is {self.prompt!r:.80}. Give text, token ids, or a list of those.", param="prompt"
             )
-        if len(prompts) * (self.n or 1) > MAX_CHOICES:
-            raise InputError(f"prompt and n ask for more than {MAX_CHOICES} choices. Ask for fewer.", param="prompt")
+        limits.require_at_most(len(prompts) * (self.n or 1), limits.CHOICES, "prompt, with n,", "choices", "prompt")
         if len(prompts) > 1 and self.cache is not None:
             raise InputError("cache goes by the tokens of one prompt. Send one prompt with it.", param="cache")
         return prompts
 
 
-def as_input_error(problem: Json) -> InputError:
+def _is_near_miss(name: str) -> bool:
+    if len(name) > _LONGEST_NAME:
+        return False
+    return bool(
+        _NEAR_MISS.fullmatch(re.sub(r"[\s_-]", "", name.lower())) or get_close_matches(name, FIELDS[1:], 1, 0.85)
+    )
+
+
+def _as_input_error(problem: Json) -> InputError:
     """One of pydantic's complaints, in this project's words."""
     cause, path = problem.get("ctx", {}).get("error"), problem["loc"]
     if isinstance(cause, InputError):
         return cause
-    if problem["type"] == "json_invalid":
-        return InputError(f"The body is not JSON: {cause} at character {path[0]}.")
-    if not path:
-        return InputError("The body must be a JSON object, sent with Content-Type: application/json.")
     name = ".".join(str(part) for part in path if isinstance(part, int) or part.isidentifier())
     found = "" if problem["type"] == "missing" else f" is {problem['input']!r:.80}"
     return InputError(f"{name}{found}: {problem['msg']}.", param=name)

@@ -33,6 +33,7 @@ class Request:
         config: Config,
         pages: int,
         constraint: Constraint | None = None,
+        salt: str = "",
     ) -> None:
         if not len(prompt):
             raise InputError("The history is empty. Append at least one token.")
@@ -43,7 +44,7 @@ class Request:
         ):
             with naming(param):
                 require_within(integers(ids, param), config.vocab_size, name, "the model's vocabulary")
-        self.prompt, self.sampling, self.on_token = prompt, sampling, on_token
+        self.prompt, self.sampling, self.on_token, self.salt = prompt, sampling, on_token, salt
         self.timeline = Timeline(prompt)
         self.max_tokens = _max_tokens(prompt, self.timeline, sampling.max_tokens, config.max_positions, pages)
         self.stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else config.eos_token_ids)}
@@ -54,6 +55,10 @@ class Request:
         self.fates = np.zeros(len(prompt), np.int8)
         self.cold = False
         """Whether to ignore the cache, because what matches there takes more pages than the pool has."""
+        self.suspect = False
+        """Whether it has had no token since a step failed, and so may be the cause."""
+        self.work, self.peak_pages = 0, 0
+        """The tokens that its prefill was to compute when it was last matched, and the pages that this takes."""
         self.pages_awaited = 0
         """While it waits: how many unpinned pages make it worth matching again."""
         self.continues: list[trie.Node] | None = None
@@ -99,10 +104,11 @@ class Sequence:
     def __init__(
         self, request: Request, cache: PrefixCache, end: trie.Node, tickets: Tickets, restore: Restore
     ) -> None:
-        self.request, self._cache, self._end = request, cache, end
+        self.request, self._cache, self.end = request, cache, end
         room = request.max_tokens - len(request.tokens)
         self._tokens = request.history().tokens
         self._tickets = np.append(tickets, np.zeros(room, np.int64))
+        self._slots = slots_of(self._tickets)
         self._dropped_at = request.timeline.dropped_at(len(self._tickets))
         self._queries = restore.queries
         self._decoding = len(tickets)  # the index to compute once `_queries` is used up
@@ -117,7 +123,11 @@ class Sequence:
 
     @property
     def prefilling(self) -> bool:
-        return len(self._queries) > 0
+        return self.prefill_left > 0
+
+    @property
+    def prefill_left(self) -> int:
+        return len(self._queries)
 
     @property
     def tokens_placed(self) -> int:
@@ -134,6 +144,15 @@ class Sequence:
         """How many more entries there are slots for."""
         return -self._ticket % PAGE + self._cache.pages.unpinned * PAGE
 
+    @property
+    def writing(self) -> int:
+        """The page that it has begun and not filled, or 0."""
+        return self._page if self._ticket % PAGE else 0
+
+    def yet_to_read(self) -> Tickets:
+        """The entries that its next token attends to."""
+        return self._tickets[self.request.timeline.seen_by(self.next_index)[0][:-1]]
+
     def place(self, most: int, plan: PlanBuilder) -> list[int]:
         """Add the next segment, of `most` tokens at most, to the plan. Gives its token ids."""
         timeline, start = self.request.timeline, self.next_index
@@ -143,7 +162,7 @@ class Sequence:
             self._queries, ids = self._queries[stop - start :], self._tokens[start:stop].tolist()
             slots = self._take_slots(start, stop)
             # Published before it is computed: a step writes before it reads, so others in this step can share it.
-            self._publish(self._end, start, stop)
+            self._publish(self.end, start, stop)
         else:
             known = self.tokens_placed < len(self.request.tokens)  # or else a step under way is choosing it
             self._decoding = stop = start + 1
@@ -151,30 +170,29 @@ class Sequence:
         if start >= len(self._tokens) and timeline.segment_stop(start - 1) > start:
             self._slices = extended(self._slices, slots[0])
         else:
-            self._slices = slices_seen_by(timeline, stop - 1, slots_of(self._tickets[:stop]))
+            self._slices = slices_seen_by(timeline, stop - 1, self._slots)
         plan.add(slots, self._slices)
         return ids
 
     def release_dropped(self) -> None:
         """After a step, let go of the pages that no later token reads."""
         if (index := self.next_index) <= len(self._tokens):
-            writing = self._page if self._ticket % PAGE else 0
-            done = [page for page, until in self.pages.items() if until <= index and page != writing]
+            done = [page for page, until in self.pages.items() if until <= index and page != self.writing]
             self._cache.pages.unpin(done)
             for page in done:
                 del self.pages[page]
 
     def release(self) -> None:
         """Stop running, and leave a tip that holds what is active."""
-        cache, prompt = self._cache, self.request.prompt
-        prompt_end = trie.enter(cache.root, prompt)
+        cache, prompt, salt = self._cache, self.request.prompt, self.request.salt
+        prompt_end = trie.enter(cache.root, prompt, salt)
         computed = self.request.tokens[: self.tokens_placed]  # a stop token may have been placed, but is not kept
-        end = trie.enter(cache.root, prompt.append([token.id for token in computed]))
+        end = trie.enter(cache.root, prompt.append([token.id for token in computed]), salt)
         self._publish(end, len(self._tokens), len(prompt) + len(computed))
         tickets = trie.read(end)
         active = cache.pages.valid(tickets) & (self._dropped_at[: len(tickets)] > self.next_index)
         trie.leave(prompt_end)
-        trie.leave(self._end)
+        trie.leave(self.end)
         cache.keep(prompt_end, Tip(end, np.unique(pages_of(tickets[active])).tolist()))
         cache.pages.unpin(self.pages)
 
@@ -191,7 +209,8 @@ class Sequence:
             self._tickets[index:end] = range(self._ticket, self._ticket + end - index)
             self.pages[self._page] = max(self.pages.get(self._page, 0), *self._dropped_at[index:end].tolist())
             self._ticket, index = self._ticket + end - index, end
-        return slots_of(self._tickets[start:stop]).tolist()
+        self._slots[start:stop] = slots_of(self._tickets[start:stop])
+        return self._slots[start:stop].tolist()
 
     def _publish(self, end: trie.Node, start: int, stop: int) -> None:
         """Fill the trie's holes. A cold start replaces the rest too, since its entries take fewer pages."""

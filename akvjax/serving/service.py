@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from akvjax.agent.policy import CachePolicy
-from akvjax.cache.history import History
 from akvjax.chat.families import PLAIN
 from akvjax.chat.forms import Form
 from akvjax.chat.grammar import Grammars
@@ -17,6 +16,7 @@ from akvjax.chat.parser import Thinking
 from akvjax.chat.reply import Reply
 from akvjax.chat.template import ChatTemplate
 from akvjax.errors import InputError, require_type
+from akvjax.serving import limits
 from akvjax.serving.choices import ChatChoice, Choice
 from akvjax.serving.engine import Engine
 from akvjax.serving.exchange import Event, Exchange, Order
@@ -53,9 +53,10 @@ class Service:
         """The response of `/v1/completions`."""
         return self._respond(TextRequest.read(body))
 
-    def plan(self, body: Json | ChatRequest) -> Json:
+    def plan(self, body: Json | ChatRequest, tenant: int = 0) -> Json:
         """The response of `/v1/cache/plan`: what a chat request's cache would be. It runs no model."""
-        plan = self._plan(body if isinstance(body, ChatRequest) else ChatRequest.read(body))
+        request = body if isinstance(body, ChatRequest) else ChatRequest.read(body)
+        plan = self._plan(request, _salt(request, tenant))
         history, limit = plan.history, self.engine.config.max_positions
         sizes = {"prompt_tokens": len(history), "peak_position": history.peak_position, "position_limit": limit}
         return echo(plan.operations, history) | sizes | {"messages": plan.messages()}
@@ -65,10 +66,13 @@ class Service:
         model = {"id": self.name, "object": "model", "created": self._started, "owned_by": "akvjax"}
         return {"object": "list", "data": [model | {"max_model_len": self.engine.config.max_positions}]}
 
-    def start(self, body: ChatRequest | TextRequest, notify: Callable[[Event], object]) -> Exchange:
-        """Tokenise and submit a request. It goes on as the engine steps."""
+    def start(self, body: ChatRequest | TextRequest, notify: Callable[[Event], object], tenant: int = 0) -> Exchange:
+        """Tokenise and submit a request. It goes on as the engine steps. Tenants share nothing that is cached."""
         try:
-            order = self._chat_order(body) if isinstance(body, ChatRequest) else self._text_order(body)
+            salt = _salt(body, tenant)
+            order = self._chat_order(body, salt) if isinstance(body, ChatRequest) else self._text_order(body, salt)
+            tokens = sum(map(len, order.histories)) * (body.n or 1)
+            limits.require_at_most(tokens, limits.CHOICE_TOKENS, "The request", "prompt tokens, times n")
             return Exchange(order, self.engine, self.name, notify)
         except InputError as error:  # the engine does not know what the request called these
             if error.param in (None, "prompt"):
@@ -87,11 +91,11 @@ class Service:
         finally:
             exchange.cancel()
 
-    def _plan(self, body: ChatRequest) -> ChatPlan:
-        return plan_chat(body, self.template, self.cache_policy, self.engine.config.max_positions)
+    def _plan(self, body: ChatRequest, salt: str) -> ChatPlan:
+        return plan_chat(body, self.template, self.cache_policy, self.engine.config.max_positions, salt)
 
-    def _chat_order(self, body: ChatRequest) -> Order:
-        sampling, plan = body.sampling(body.top_logprobs), self._plan(body)
+    def _chat_order(self, body: ChatRequest, salt: str) -> Order:
+        sampling, plan = body.sampling(body.top_logprobs), self._plan(body, salt)
         prompt, form = plan.prompt, body.form(plan.prompt.tools)
         if form.must_call and prompt.family is PLAIN and body.parallel_tool_calls is None:
             form = replace(form, parallel=False)  # a model that never learnt to call does not know when to stop
@@ -106,21 +110,21 @@ class Service:
             for index, reply in enumerate(replies)
         ]
         cache, stream = echo(plan.operations, plan.history), _stream(body, plan.names_cache_field)
-        return Order([plan.history], choices, self._with_ends(sampling, held), matcher, cache, *stream)
+        return Order([plan.history], choices, self._with_ends(sampling, held), matcher, cache, *stream, salt)
 
-    def _text_order(self, body: TextRequest) -> Order:
+    def _text_order(self, body: TextRequest, salt: str) -> Order:
         sampling, schema, histories = body.sampling(body.logprobs, _TEXT_TOKENS), body.content_schema, []
         for prompt in body.prompts:
             if isinstance(prompt, str):
                 require_text(prompt, "prompt")
             ids = self.template.tokenizer.encode_batch_fast([prompt])[0].ids if isinstance(prompt, str) else prompt
-            histories.append(History().extend(ids, read_token_edits(body.cache, len(ids))))
+            histories.append(limits.history_within(ids, read_token_edits(body.cache, len(ids))))
         matcher = None if schema is None else self._grammars.matcher(Form([], schema=schema), PLAIN, Thinking.NO)
         ends = [history.tokens[-_CONTEXT_TOKENS:].tolist() for history in histories for _ in range(body.n or 1)]
         replies = [Reply(self.template.vocabulary, body.stop or (), end) for end in ends]
         choices = [Choice(index, reply, body.logprobs is not None) for index, reply in enumerate(replies)]
         cache, stream = echo(token_operations(histories[0]), histories[0]), _stream(body, body.cache is not None)
-        return Order(histories, choices, self._with_ends(sampling, matcher is not None), matcher, cache, *stream)
+        return Order(histories, choices, self._with_ends(sampling, matcher is not None), matcher, cache, *stream, salt)
 
     def _with_ends(self, sampling: Sampling, held: bool) -> Sampling:
         """Add the template's end tokens. A grammar allows one only where the reply is complete, so it ends there."""
@@ -137,6 +141,15 @@ class Service:
 
 def read_policy(policy: Any) -> CachePolicy | None:
     return policy if policy is None or isinstance(policy, CachePolicy) else CachePolicy.from_json(policy)
+
+
+def salt_prefix(tenant: int) -> str:
+    """What the engine's salts for this tenant start with, and no other's do."""
+    return f"{tenant}:"
+
+
+def _salt(body: Body, tenant: int) -> str:
+    return salt_prefix(tenant) + (body.cache_salt or "")
 
 
 def _stream(body: Body, names_cache_field: bool) -> tuple[bool, bool]:

@@ -18,8 +18,8 @@ from akvjax.drawing.svg import counted
 from akvjax.drawing.tree import Stretch, draw_tree
 from akvjax.serving.pages import UNWRITTEN, Tickets
 
-Key = tuple[tuple[Operation, ...], int]
-"""The operations that fire just before a node's first token, and that token."""
+Key = tuple[tuple[Operation, ...], int, str]
+"""The operations that fire just before a node's first token, that token, and the salt of whoever may share it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +38,10 @@ class Node:
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def salt(self) -> str:
+        return self.key[2]
 
 
 class NodeCopy(NamedTuple):
@@ -74,16 +78,16 @@ class Snapshot:
 
 
 def empty_trie() -> Node:
-    return Node(None, ((), 0), 0, np.zeros(0, np.int32), np.zeros(0, np.int64))
+    return Node(None, ((), 0, ""), 0, np.zeros(0, np.int32), np.zeros(0, np.int64))
 
 
-def enter(root: Node, history: History) -> Node:
+def enter(root: Node, history: History, salt: str = "") -> Node:
     """The node at which `history` ends, made if need be. It keeps its path alive until `leave`."""
     tokens, node = history.tokens, root
-    firing = {at: tuple(operations) for at, operations in groupby(history.operations, lambda operation: operation.at)}
+    firing = operations_by_index(history)
     for stop in (*firing, len(tokens)):
         while (start := node.stop) < stop:
-            key = firing.get(start, ()), int(tokens[start])
+            key = firing.get(start, ()), int(tokens[start]), salt
             child = node.children.get(key)
             if child is None:
                 child = Node(node, key, start, tokens[start:stop].copy(), np.full(stop - start, UNWRITTEN, np.int64))
@@ -95,6 +99,10 @@ def enter(root: Node, history: History) -> Node:
             node = child
     node.users += 1
     return node
+
+
+def operations_by_index(history: History) -> dict[int, tuple[Operation, ...]]:
+    return {at: tuple(operations) for at, operations in groupby(history.operations, lambda operation: operation.at)}
 
 
 def leave(node: Node) -> None:
@@ -143,7 +151,7 @@ def snapshot(root: Node, valid: Callable[[Tickets], np.ndarray]) -> Snapshot:
 def _split(parent: Node, node: Node, length: int) -> Node:
     """Put the node's first tokens in a new node above it. Whoever ended at `node` still does."""
     upper = Node(parent, node.key, node.start, node.tokens[:length].copy(), node.tickets[:length].copy())
-    node.parent, node.key, node.start = upper, ((), int(node.tokens[length])), upper.stop
+    node.parent, node.key, node.start = upper, ((), int(node.tokens[length]), node.salt), upper.stop
     node.tokens, node.tickets = node.tokens[length:], node.tickets[length:]
     parent.children[upper.key], upper.children[node.key] = upper, node
     return upper

@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 import akvjax as akv
 from akvjax import cli
 from akvjax.bench import Workload, driver, measure, sweep
-from akvjax.serving.server import listening
+from akvjax.serving.listener import listening
+from akvjax.serving.settings import Settings
 from tests.serving import servers
 
 SHAPE = {"system": 4, "task": 2, "message": 2, "result": 3, "reply": 3, "summary": 2}
@@ -40,7 +41,7 @@ def foreign():
         chunks = {"choices": [{"delta": {"content": "a"}}]}, {"choices": [], "usage": usage}
         return StreamingResponse([*(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks), "data: [DONE]\n\n"])
 
-    with listening(app, "127.0.0.1", 0) as url:
+    with listening(app, Settings(port=0)) as url:
         yield f"{url}/v1", bodies
 
 

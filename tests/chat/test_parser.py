@@ -50,7 +50,7 @@ def test_calls_are_read_whole_or_by_the_character(family):
     assert read(family, CALLS[family], parallel=False) == (None, None, [F])
 
 
-@pytest.mark.parametrize("family", BY_NAME.keys() - {"harmony", "llama3"})
+@pytest.mark.parametrize("family", sorted(BY_NAME.keys() - {"harmony", "llama3"}))
 def test_reasoning_and_text_on_both_sides_of_calls_are_kept(family):
     text = f"so {CALLS[family]}\n</think>\n\n  Before.\n{CALLS[family]}\nAfter. <think>"
     expected = f"so {CALLS[family]}", "  Before.\nAfter. <think>", [F, G]

@@ -7,9 +7,9 @@ import sys
 import threading
 from contextlib import contextmanager
 
-from akvjax.serving.app import make_app
-from akvjax.serving.server import listening
+from akvjax.serving.server import Server
 from akvjax.serving.service import Service
+from akvjax.serving.settings import Settings
 
 MESSAGES = [{"role": role, "content": f"the quick {role}"} for role in ("system", "user", "assistant", "user")]
 BODY = {"model": "any", "messages": MESSAGES, "temperature": 0, "max_tokens": 12, "logprobs": True}
@@ -26,18 +26,15 @@ def computed(usage):
     return usage["prompt_tokens"] - sum(usage["prompt_tokens_details"].values())
 
 
+def start(engine, template, cache_policy=None, **settings):
+    service = Service(engine, template, name="tiny", cache_policy=cache_policy)
+    return Server(lambda: service, Settings(port=0, **settings))
+
+
 @contextmanager
 def in_thread(engine, template, **options):
-    app, stop = make_app(), threading.Event()
-    app.state.service = Service(engine, template, name="tiny", **options)
-    loop = threading.Thread(target=engine.run, args=(stop,))
-    loop.start()
-    try:
-        with listening(app, "127.0.0.1", 0) as url:
-            yield url
-    finally:
-        stop.set()
-        loop.join()
+    with start(engine, template, **options) as server:
+        yield server.url
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def test_random_histories_equal_replay_cold_and_warm(model, engine, seed):
 def test_branching_histories_equal_replay_under_eviction_and_preemption(model, tight, seed):
     random = np.random.default_rng(seed)
     trunks = [random_steps(random, 110, longest=20) for _ in range(3)]
-    preemptions, restored = tight._scheduler.preemptions, 0
+    preemptions, restored = tight.stats.totals.preemptions, 0
     for _ in range(12):
         histories = []
         for trunk in random.choice(3, 4):
@@ -76,7 +76,7 @@ def test_branching_histories_equal_replay_under_eviction_and_preemption(model, t
             assert_continues(model, history, completion)
             restored += 1 < completion.usage.computed_tokens < len(history)
     assert restored
-    assert tight._scheduler.preemptions > preemptions
+    assert tight.stats.totals.preemptions > preemptions
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,6 +1,5 @@
 import json
 import signal
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,8 +12,6 @@ from typer.testing import CliRunner
 
 import akvjax as akv
 from akvjax import cli
-from akvjax.serving.app import make_app
-from akvjax.serving.server import listening
 from tests.serving import servers
 from tests.serving.servers import BODY, MESSAGES, events
 
@@ -148,32 +145,6 @@ def test_a_body_that_is_not_json_gets_a_400(url):
         response = httpx.post(f"{url}/v1/chat/completions", content=content, headers={"content-type": kind})
         assert response.status_code == 400
         assert "JSON" in response.json()["error"]["message"]
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_hangs_up_ends_its_request(url, engine, monkeypatch, stream):
-    def wait_until(condition):
-        deadline = time.monotonic() + 20
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-
-    steps, run = [], engine._runner.forward
-    monkeypatch.setattr(engine._runner, "forward", lambda step: steps.append(time.sleep(0.01)) or run(step))
-    body = json.dumps(BODY | {"max_tokens": 900, "ignore_eos": True, "stream": stream})
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
-    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as connection:
-        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        wait_until(lambda: steps)
-    wait_until(lambda: not engine.pinned_tokens)
-    assert len(steps) < 500
-
-
-def test_health_is_200_only_when_ready(url):
-    assert httpx.get(f"{url}/health").status_code == 200
-    with listening(make_app(), "127.0.0.1", 0) as loading:
-        assert httpx.get(f"{loading}/health").status_code == 503
-        assert httpx.post(f"{loading}/v1/chat/completions", json=BODY).status_code == 503
 
 
 def test_the_command_names_a_port_in_use_and_a_missing_model(url, folder):

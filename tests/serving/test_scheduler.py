@@ -6,13 +6,14 @@ from akvjax import Sampling
 from akvjax.serving.request import Token
 from akvjax.serving.scheduler import Limits, Scheduler
 from akvjax.serving.sequence import Request
+from akvjax.serving.stats import Totals
 from tests.tiny import rolling
 
 AGENTS, TURNS, SIZE, REPLY = 4, 8, 200, 20
 
 
 def tokens_computed(config, pages, batches):
-    scheduler, computed = Scheduler(pages, Limits(tokens=512, requests=8, tiles=64, slices=1024)), 0
+    scheduler, computed = Scheduler(pages, Limits(tokens=512, requests=8, tiles=64, slices=1024), Totals()), 0
     for batch in batches:
         scheduler.waiting += [Request(history, Sampling(max_tokens=REPLY), None, config, pages) for history in batch]
         while (step := scheduler.plan_step()).token_ids:

@@ -19,7 +19,8 @@ from typer.testing import CliRunner
 import akvjax as akv
 from akvjax.agent import CachePolicy, Prices
 from akvjax.cli.evaluate import evaluate as command
-from akvjax.serving.server import listening
+from akvjax.serving.listener import listening
+from akvjax.serving.settings import Settings
 from akvjax.study.evaluation.lookup import LOGS, lookup_tasks
 from akvjax.study.evaluation.runner import EndpointError, evaluate
 from akvjax.study.evaluation.tasks import Task
@@ -70,7 +71,7 @@ def other_server():
         state.requests.append(body)
         return state.respond(body)
 
-    with listening(app, "127.0.0.1", 0) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0) as c:
+    with listening(app, Settings(port=0)) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0) as c:
         state.url, state.client = f"{url}/v1", c
         yield state
 

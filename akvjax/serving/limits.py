@@ -1,0 +1,72 @@
+"""The most that one request may hold. Each limit is far above what agents send, and is checked before costly work."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from akvjax.cache.history import Edit, History
+from akvjax.errors import InputError
+
+BODY_BYTES = 2**24
+"""The default. It is about four million tokens of text."""
+NESTING = 64
+CONTAINERS = 2**19
+VALUES = 2**21
+FIELDS = 256
+ENTRIES = {
+    **dict.fromkeys(["messages", "cache", "drop_message", "reposition"], 2**14),
+    **dict.fromkeys(["drop_rule.drop_messages", "drop_rule.full_messages"], 2**14),
+    **dict.fromkeys(["logit_bias", "stop_token_ids"], 2**15),
+    "tools": 2**10,
+    "stop": 64,
+}
+CHARACTERS = {"tools": 2**20, "response_format": 2**20, "cache_policy": 2**16}
+"""Of each field as compact JSON."""
+SPANS = 2**17
+CHOICES = 128
+CHOICE_TOKENS = 2**24
+"""Prompt tokens, counted once for each choice."""
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str, skipkeys=True).encode
+
+
+def read_json(body: bytes) -> Any:
+    """Parsed JSON can take thirty times the memory of its text, so the brackets and commas are counted first."""
+    marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    brackets = marks[marks != ord(",")]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    require_at_most(len(brackets) // 2, CONTAINERS, "The body", "lists and objects")
+    require_at_most(len(marks) - len(brackets) // 2, VALUES, "The body", "values")
+    require_at_most(np.cumsum(np.where(opens, 1, -1)).max(initial=0), NESTING, "The body", "levels of nesting")
+    try:
+        return json.loads(body.decode("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"The body is not JSON in UTF-8: {error}.") from None
+
+
+def require_small_fields(body: dict[str, Any]) -> None:
+    require_at_most(len(body), FIELDS, "The body", "fields")
+    for name, most in ENTRIES.items():
+        value: Any = body
+        for key in name.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if isinstance(value, list | dict):
+            require_at_most(len(value), most, name, "entries", name)
+    for name, most in CHARACTERS.items():
+        if isinstance(body.get(name), list | dict | str):
+            require_at_most(len(_compact(body[name])), most, name, "characters as JSON", name)
+
+
+def history_within(token_ids: Any, edits: Sequence[Edit]) -> History:
+    require_at_most(sum(len(edit.spans) for edit in edits), SPANS, "The request", "spans of tokens to drop", "cache")
+    return History().extend(token_ids, edits)
+
+
+def require_at_most(count: int, most: int, whole: str, parts: str, param: str | None = None) -> None:
+    if count > most:
+        raise InputError(f"{whole} has {count:,} {parts}. Give at most {most:,}.", param=param, code="limit_exceeded")
