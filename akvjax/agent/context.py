@@ -1,12 +1,14 @@
 """`Context`: a conversation as a policy sees it, just after one message."""
 
 import json
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from heapq import merge
+from heapq import heappop, heappush, merge
 from itertools import islice
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, Protocol, get_args
 
 from akvjax.chat.messages import Json, Message, calls_answered
 from akvjax.chat.operations import MessageOperation, droppable
@@ -39,6 +41,21 @@ def result_flags(messages: Sequence[Message], roles: Sequence[str]) -> list[bool
     return [message["role"] in roles and index != task for index, message in enumerate(messages)]
 
 
+class Scheduled(Protocol):
+    """A hashable selector that knows of each message when it is to go."""
+
+    def schedule(self, context: "Context", index: int) -> Iterable[tuple[int, int]]:
+        """Given a new result or assistant's message: pairs of a turn, and a message that is due from that turn on."""
+        ...
+
+
+@dataclass
+class _Agenda:
+    seen: int = 0
+    later: list[tuple[int, int]] = field(default_factory=list)  # a heap
+    due: list[int] = field(default_factory=list)  # sorted
+
+
 class Context:
     """Messages go by their index."""
 
@@ -49,6 +66,7 @@ class Context:
         self._replied = -1  # the last assistant message
         self._before_repos, self._dropped_tokens = 0, 0
         self._assistant: list[int] = []
+        self._agendas: dict[Scheduled, _Agenda] = defaultdict(_Agenda)
         self.messages: list[Message] = []
         """Those so far. Content is a string, and the arguments of calls are parsed."""
         self.results: list[int] = []
@@ -111,6 +129,24 @@ class Context:
         """The candidates that belong to this turn or an earlier one."""
         return self._before(min(self._replied, bisect_right(self._turns, turn)), target)
 
+    def due(self, selector: Scheduled) -> list[int]:
+        """The candidates whose turn has come. The selector sees each message once, so those that stay cost nothing."""
+        agenda = self._agendas[selector]
+        for index in range(agenda.seen, len(self.messages)):
+            if self._is_target(index):
+                for entry in selector.schedule(self, index):
+                    heappush(agenda.later, entry)
+        agenda.seen = len(self.messages)
+        while agenda.later and agenda.later[0][0] <= self.turn:
+            insort(agenda.due, heappop(agenda.later)[1])
+        read = bisect_left(agenda.due, self._replied)
+        agenda.due[:read] = due = sorted(set(agenda.due[:read]) - self.dropped)
+        return due
+
+    def repeated_by(self, index: int) -> int | None:
+        """The last result or assistant's message before this one with the same role, text and calls."""
+        return self._repeated.get(index)
+
     def is_repeated(self, index: int) -> bool:
         """Whether a later message so far has the same role, text and calls."""
         return self._repeats[index] <= self.now
@@ -147,6 +183,9 @@ class Context:
             self._before_repos = self._dropped_tokens
             self.repos_requested &= bool(self.requested)
 
+    def _is_target(self, index: int) -> bool:
+        return self._is_result[index] or self._conversation[index]["role"] == "assistant"
+
     def _before(self, stop: int, target: Target) -> Iterator[int]:
         require_target(target)
         if target == "both":
@@ -168,6 +207,10 @@ class Context:
                 repeats[latest[key]] = index
             latest[key] = index
         return repeats
+
+    @cached_property
+    def _repeated(self) -> dict[int, int]:
+        return {later: earlier for earlier, later in enumerate(self._repeats) if self._is_target(earlier)}
 
     @property
     def _measured(self) -> Measure:

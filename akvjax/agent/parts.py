@@ -140,11 +140,14 @@ class KeepReads:
         if not isinstance(self.repeats, bool):
             raise InputError(f"repeats is {self.repeats!r:.80}. Give true or false.", param="repeats")
 
-    def __call__(self, context: Context) -> Iterator[int]:
-        for index in context.until_turn(context.turn - self.keep, "both"):
-            allowance = self.assistant if context.messages[index]["role"] == "assistant" else self.results
-            spent = (
-                allowance is not None and context.tokens(index) * (context.turn - context.turn_of(index)) > allowance
-            )
-            if spent or (self.repeats and context.is_repeated(index)):
-                yield index
+    def __call__(self, context: Context) -> list[int]:
+        return context.due(self)
+
+    def schedule(self, context: Context, index: int) -> Iterator[tuple[int, int]]:
+        """A message is due once its age is too great, and makes due the one that it repeats."""
+        born = context.turn_of(index)
+        allowance = self.assistant if context.messages[index]["role"] == "assistant" else self.results
+        if allowance is not None and (tokens := context.tokens(index)):
+            yield born + max(self.keep, allowance // tokens + 1), index
+        if self.repeats and (earlier := context.repeated_by(index)) is not None:
+            yield context.turn_of(earlier) + self.keep, earlier

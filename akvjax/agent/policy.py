@@ -37,13 +37,10 @@ class CachePolicy:
                 raise InputError(
                     f"{name} is {part!r:.80}. Give a function of a Context, such as KeepTurns(4).", param=name
                 )
-        if (
-            not isinstance(self.roles, list | tuple)
-            or not self.roles
-            or any(r not in ("tool", "user") for r in self.roles)
-        ):
+        roles = self.roles if isinstance(self.roles, list | tuple) else ()
+        if not roles or any(role not in ("tool", "user") for role in roles):
             raise InputError(f'roles is {self.roles!r:.80}. Give a list of "tool", "user" or both.', param="roles")
-        object.__setattr__(self, "roles", tuple(self.roles))
+        object.__setattr__(self, "roles", tuple(dict.fromkeys(roles)))
 
     @classmethod
     def from_json(cls, value: Any) -> Self:
@@ -106,10 +103,8 @@ class CachePolicy:
         self, messages: list[Message], measure: Measure | None, earlier: Sequence[MessageOperation]
     ) -> Iterator[Context]:
         """The context after each message."""
-        context, fired = (
-            Context(messages, self.roles, measure),
-            {operation["after"]: operation for operation in earlier},
-        )
+        context = Context(messages, self.roles, measure)
+        fired = {operation["after"]: operation for operation in earlier}
         for index in range(len(messages)):
             context.advance()
             if isinstance(self.selector, CacheTool):

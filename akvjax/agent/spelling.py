@@ -1,6 +1,5 @@
 """Policies as JSON, for a request's `cache_policy`, and as text, for `--cache-policy`."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 
 from akvjax.agent import parts
 from akvjax.agent.cache_tools import DropContext, SemanticDrop
+from akvjax.chat.embedded import read_json
 from akvjax.chat.messages import Json
 from akvjax.chat.operations import require_keys, shaped
 from akvjax.errors import InputError
@@ -56,13 +56,12 @@ def write(policy: Any) -> Json:
 
 def _from_text(text: str) -> Any:
     if short := _SHORT.fullmatch(text):
-        numbers = {
-            key: int(number) for key, number in zip(_KEYS["rolling_drop"], short.groups()[1:], strict=False) if number
-        }
-        return {"type": short[1], **numbers}
+        kind, keep, position = short.groups()
+        numbers = {"keep": keep, "reposition_at": position}
+        return {"type": kind} | {key: int(number) for key, number in numbers.items() if number}
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return read_json(text)
+    except ValueError:
         problem = f"cache_policy is {text!r:.80}. Write rolling_drop:KEEP[:REPOSITION_AT], or JSON such as {_EXAMPLE}."
         raise InputError(problem, param="cache_policy") from None
 

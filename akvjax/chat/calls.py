@@ -3,17 +3,19 @@
 import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+from akvjax.chat.embedded import read_json, require_within_limits
 from akvjax.chat.families import Family
 from akvjax.chat.messages import Json
-from akvjax.chat.schemas import listed, options, properties_of, type_of, types_of
+from akvjax.chat.schemas import Shape, listed, shapes_of, type_of
 
 _JSON = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
 _SPACE = re.compile(r"\s*")
+_LONGEST_LITERAL = 2**16  # Python's parser is slow, and keeps the GIL
 
 
 class Call(NamedTuple):
@@ -32,32 +34,48 @@ class _Patterns(NamedTuple):
     next_call: re.Pattern[str]
 
 
-def read_block(text: str, at: int, family: Family, schemas: Mapping[str, Json]) -> tuple[list[Call], int] | None:
-    """The calls in the block whose opener ends at `at`, and the block's end. None if it is malformed or unfinished.
+class BlockReader:
+    def __init__(self, family: Family, tools: list[Json]) -> None:
+        self._family, self._patterns = family, _patterns(family)
+        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._shapes: dict[str, list[Shape]] = {}
 
-    More text never changes a result, so a stream gives what the whole text would.
-    """
-    patterns, calls = _patterns(family), list[Call]()
-    try:
-        while not calls or not (closing := patterns.closing.match(text, at)):
-            if family.head.startswith("{"):
-                found, at = _objects(text, at if family.opening else 0)
-            else:
-                head = _expect(patterns.head, text, at)
-                if family.parameter:
-                    arguments, at = _parameters(text, head.end(), patterns, schemas.get(head[1], {}))
-                else:
-                    arguments, at = _json(text, head.end())
-                found, at = [(head[1], arguments)], _expect(patterns.tail, text, at).end()
-            for name, arguments in found:
-                # With no opening to go by, only a known name tells a call from an answer in JSON.
-                if not isinstance(arguments, dict) or not (family.opening or name in schemas):
-                    return None
-                calls.append(Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
-                "".join(calls[-1]).encode()  # an escape can spell half of a character
-    except (ValueError, RecursionError):
-        return None
-    return calls, closing.end()
+    def read(self, text: str, opener: tuple[int, int], final: bool) -> tuple[list[Call], int] | None:
+        """The calls in the block with an opener at this span, and the block's end. None if malformed or unfinished.
+
+        More text never changes a result, so a stream gives what the whole text would.
+        """
+        if not (final or self._family.closing):
+            return None
+        calls, at = list[Call](), opener[1] if self._family.opening else opener[0]
+        try:
+            while not calls or not (closing := self._patterns.closing.match(text, at)):
+                found, at = _objects(text, at) if self._family.head.startswith("{") else self._tagged(text, at)
+                calls += (self._call(*call) for call in found)
+        except (ValueError, RecursionError):
+            return None
+        return calls, closing.end()
+
+    def _tagged(self, text: str, at: int) -> tuple[list[tuple[str, Any]], int]:
+        """A call whose name stands in its head."""
+        head = _expect(self._patterns.head, text, at)
+        if self._family.parameter:
+            if (name := head[1]) not in self._shapes:
+                self._shapes[name] = shapes_of(self._schemas.get(name, {}))
+            arguments, at = _parameters(text, head.end(), self._patterns, self._shapes[name])
+        else:
+            arguments, at = _json(text, head.end())
+        return [(head[1], arguments)], _expect(self._patterns.tail, text, at).end()
+
+    def _call(self, name: str, arguments: Any) -> Call:
+        # With no opening to go by, only a known name tells a call from an answer in JSON.
+        if not isinstance(arguments, dict) or not (self._family.opening or name in self._schemas):
+            raise ValueError
+        call = Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+        # The next request must be able to carry it back. An escape can spell half of a character.
+        require_within_limits(call.arguments)
+        "".join(call).encode()
+        return call
 
 
 @cache
@@ -98,24 +116,22 @@ def _objects(text: str, at: int) -> tuple[list[tuple[str, Any]], int]:
         arguments = call.pop("arguments" if "arguments" in call else "parameters", None)
         if call.keys() - {"type", "id"}:  # these would be lost
             raise ValueError
-        found.append(
-            (name, json.loads(arguments) if isinstance(arguments, str) else {} if arguments is None else arguments)
-        )
+        arguments = read_json(arguments) if isinstance(arguments, str) else {} if arguments is None else arguments
+        found.append((name, arguments))
     return found, at
 
 
-def _parameters(text: str, at: int, patterns: _Patterns, schema: Json) -> tuple[Json, int]:
-    shapes, arguments = options(schema, schema), dict[str, Any]()
+def _parameters(text: str, at: int, patterns: _Patterns, shapes: list[Shape]) -> tuple[Json, int]:
+    arguments: Json = {}
     while key := patterns.key.match(text, at):
         if not (end := patterns.value_end.search(text, key.end())):
             raise ValueError
-        declared = [properties_of(shape).get(key[1], shape.get("additionalProperties")) for shape in shapes]
-        fields = [option for field in declared for option in options(field, schema)]
+        fields = filter(None, (shape.fields.get(key[1], shape.others) for shape in shapes))
         value = text[key.end() : end.start()]
-        arguments[key[1]], at = _typed(value, {name for field in fields for name in types_of(field)}), end.end()
+        arguments[key[1]], at = _typed(value, {name for field in fields for name in field.types}), end.end()
         # A value that has swallowed another argument, or another call, is one whose closing tag is missing.
-        swallowed = {inner[1] for inner in patterns.key_on_new_line.finditer(value)} - arguments.keys()
-        if patterns.next_call.search(value) or any(swallowed & properties_of(shape).keys() for shape in shapes):
+        swallowed = {inner[1] for inner in patterns.key_on_new_line.finditer(value) if inner[1] not in arguments}
+        if patterns.next_call.search(value) or any(name in shape.fields for name in swallowed for shape in shapes):
             raise ValueError
     return arguments, at
 
@@ -130,7 +146,8 @@ def _typed(text: str, types: set[str]) -> Any:
 
 
 def _readings(text: str) -> Iterator[Any]:
-    for read in json.loads, ast.literal_eval:  # Qwen3-Coder's template writes lists and booleans as Python does
-        with suppress(ValueError, TypeError, SyntaxError, MemoryError):
+    # Qwen3-Coder's template writes lists and booleans as Python does.
+    for read in (read_json, ast.literal_eval) if len(text) <= _LONGEST_LITERAL else (read_json,):
+        with suppress(ValueError, TypeError, SyntaxError, OverflowError, MemoryError, RecursionError):
             if not isinstance(value := read(text.strip()), tuple):  # as 1,000 would be
-                yield json.loads(json.dumps(value, allow_nan=False))
+                yield read_json(json.dumps(value, allow_nan=False))

@@ -1,6 +1,7 @@
 """What one chat template can write, found by trying it, and messages put so that it leaves nothing out."""
 
 import json
+from bisect import bisect_left
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from akvjax.errors import InputError
 
 ALL_REASONING = "all reasoning"
 """A variable that writes reasoning as a think block, where the model has none of its own and its template no place."""
+
+MAX_VARIABLE_CHARACTERS = 2**16
+"""Of a request's variables, as JSON. A template may go through them at each message."""
 
 _PLAIN_TOOLS = """You can call functions. You have access to the following tools:
 <tools>
@@ -82,6 +86,9 @@ class Dialect:
     def read_variables(self, variables: Json) -> Json:
         """A request's own variables for the template, checked."""
         require_text(variables, "chat_template_kwargs")
+        if (size := len(json.dumps(variables, ensure_ascii=False))) > MAX_VARIABLE_CHARACTERS:
+            problem = f"chat_template_kwargs has {size} characters, but the limit is {MAX_VARIABLE_CHARACTERS}."
+            raise InputError(f"{problem} Put long text in a message.", param="chat_template_kwargs")
         variables = {name: value for name, value in variables.items() if value is not None}
         for name, value in variables.items():
             where = f"chat_template_kwargs.{name}"
@@ -103,16 +110,16 @@ class Dialect:
         offered = {"tools": tools} if tools and self._can.tools else {}
         try:
             rendering = self._run([message for _, message in adapted], variables | offered)
+        except InputError:
+            raise
         except Exception as error:  # a template can raise anything
-            reason = str(error).replace(MARK, "")
-            probe = [{"role": "user", "content": "?"}]
-            for number, tool in enumerate(offered.get("tools", ()) if self._try(probe, **variables) else ()):
-                if not self._try(probe, **variables, tools=[tool]):
-                    where = f"tools[{number}]"
-                    raise InputError(f"The chat template rejects {where}: {reason}", param=where) from error
-            raise InputError(f"The chat template rejects these messages: {reason}", param="messages") from error
-        owned = [(adapted[place][0], start) for place, start in sorted(rendering.starts.items(), reverse=True)]
-        return rendering._replace(starts={index: start for index, start in owned if index is not None})
+            number = self._rejected(offered.get("tools", []), variables)
+            where, what = ("messages", "these messages") if number is None else (f"tools[{number}]",) * 2
+            reason = str(error).encode(errors="ignore").decode()  # without marks
+            raise InputError(f"The chat template rejects {what}: {reason:.300}", param=where) from error
+        firsts = {index: place for place, (index, _) in reversed(list(enumerate(adapted))) if index is not None}
+        starts = {index: rendering.starts[place] for index, place in firsts.items() if place in rendering.starts}
+        return rendering._replace(starts=starts)
 
     def _run(self, messages: list[Message], variables: Json) -> Rendering:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
@@ -123,6 +130,15 @@ class Dialect:
             return self._run(messages, variables).text
         except Exception:
             return ""
+
+    def _rejected(self, tools: list[Json], variables: Json) -> int | None:
+        """The first of the tools on which the template fails."""
+
+        def fails(count: int) -> bool:
+            return not self._try([{"role": "user", "content": "?"}], **variables, tools=tools[:count] or None)
+
+        count = bisect_left(range(len(tools) + 1), True, key=fails)
+        return count - 1 if 0 < count <= len(tools) else None
 
     def _adapt(self, messages: list[Message], tools: list[Json], preserve: bool) -> list[tuple[int | None, Message]]:
         """The messages that the template gets, each with the index of the one that it comes from."""
@@ -149,14 +165,17 @@ class Dialect:
         return self._in_allowed_roles(adapted)
 
     def _in_allowed_roles(self, adapted: list[tuple[int | None, Message]]) -> list[tuple[int | None, Message]]:
-        can, result = self._can, list[tuple[int | None, Message]]()
+        can, result, texts = self._can, list[tuple[int | None, Message]](), list[list[str]]()
         for index, message in adapted:
             if message["role"] == "system" and not (can.later_system_messages if result else can.system_message):
                 message["role"] = "user"
             if result and result[-1][1]["role"] == message["role"] == "user" and not can.user_messages_in_a_row:
-                result[-1][1]["content"] = _joined("\n\n", result[-1][1]["content"], message["content"])
+                texts[-1].append(message["content"])
             else:
                 result.append((index, message))
+                texts.append([message["content"]])
+        for (_, message), parts in zip(result, texts, strict=True):
+            message["content"] = _joined("\n\n", *parts)
         return result
 
     def _with_reasoning(self, message: Message, preserve: bool) -> Message:

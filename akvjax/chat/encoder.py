@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -136,10 +136,13 @@ class Encoder:
     def _offsets_of(self, piece: str) -> Int[np.ndarray, "2 token"]:
         control, body = self._parts(piece)
         (encoding,) = self._plain.encode_batch([self._as_plain(control, body)])  # `encode` would keep the GIL
-        offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
-        offsets -= len(self._stand_in) * bool(control)
-        for mark in re.finditer(MARK, body):  # of text that only began like a control token
-            offsets += offsets >= [mark.start(), mark.start() + 1]
+        # A token at a time, since `encoding.offsets` keeps the GIL until it has made a tuple for each.
+        edges = (edge for token in range(len(encoding)) for edge in encoding.token_to_chars(token) or ())
+        offsets = np.fromiter(edges, np.int32).reshape(-1, 2) - len(self._stand_in) * bool(control)
+        # Marks are left in the body by text that only began like a control token.
+        marks = np.array([mark.start() - earlier for earlier, mark in enumerate(re.finditer(MARK, body))], np.int32)
+        offsets[:, 0] += marks.searchsorted(offsets[:, 0], "right")
+        offsets[:, 1] += marks.searchsorted(offsets[:, 1], "left")
         offsets += len(piece) - len(body)
         if control:
             offsets[0] = 0, len(piece) - len(body)

@@ -86,7 +86,7 @@ FAMILIES = (
         opening="<|channel|>commentary to=functions.",
         openers=("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.", " to=functions."),
         head="NAME <|constrain|>json<|message|>",
-        head_pattern=r"([^\s<]+)(?:<\|channel\|>|<\|constrain\|>|[\w ]){0,80}<\|message\|>",
+        head_pattern=r"([^\s<]++)(?:<\|channel\|>|<\|constrain\|>|[\w ]){0,80}<\|message\|>",
         tail="",
         closing="",
         think=("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),

@@ -3,12 +3,12 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from akvjax.chat.families import Family
 from akvjax.chat.messages import Json
 from akvjax.chat.parser import Thinking
-from akvjax.chat.schemas import listed, options, properties_of, standalone, types_of, values_of
+from akvjax.chat.schemas import Field, Shape, shapes_of, standalone, types_of, values_of
+from akvjax.chat.sizes import Allowance, require_tractable
 
 # The spacing that templates write, so that a call is tokenised alike in the next turn. Nor can a model pad for ever.
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False, "coerce_one_of": True}
@@ -30,14 +30,19 @@ class Form:
 
 
 class Lark:
-    """Writes one grammar, given the ids of special tokens. Its methods give expressions, and add the rules for them."""
+    """Writes one grammar, given the ids of special tokens. Its methods give expressions, and add the rules for them.
 
-    def __init__(self, family: Family, special: dict[str, int]) -> None:
+    A schema that is past the limits gets a `ValueError`.
+    """
+
+    def __init__(self, family: Family, special: dict[str, int], allowance: Allowance) -> None:
         self._family, self._special, self._rules = family, special, list[str]()
+        self._counted = allowance.spend
         self._splitter = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
 
     def grammar(self, form: Form, thinking: Thinking) -> str:
         family, kinds = self._family, []
+        require_tractable(form.schema)
         if form.tools:
             call = self._rule(" | ".join(self._call(tool["function"]) for tool in form.tools))
             rest = f"{call}{'+' * (family.several and form.parallel)} {self._literal(family.closing)}"
@@ -68,31 +73,30 @@ class Lark:
         schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
         if "properties" in schema:  # or a model could make up arguments without end
             schema.setdefault("additionalProperties", False)
-        if family.parameter:
-            arguments = self._rule(
-                " | ".join(self._parameters(one, schema, lenient) for one in options(schema, schema))
-            )
-        else:
+        require_tractable(schema)
+        if not family.parameter:
             arguments = self._json(schema, lenient)
+        elif shapes := shapes_of(schema):
+            arguments = self._rule(" | ".join(self._parameters(shape, schema, lenient) for shape in shapes))
+        else:
+            raise ValueError("its references and unions make too many combinations")
         head = family.head.replace("NAME", function["name"])
         return f"{self._literal(head)} {arguments} {self._literal(family.tail)}"
 
-    def _parameters(self, schema: Json, root: Json, lenient: bool) -> str:
+    def _parameters(self, shape: Shape, root: Json, lenient: bool) -> str:
         (before, after), parts = self._family.parameter.split("VALUE"), ['""']
-        for key, field in properties_of(schema).items():
-            optional = "?" * (key not in listed(schema.get("required")))
-            parts.append(
-                f"({self._literal(before.replace('KEY', key))} {self._value(field, root, after, lenient)}){optional}"
-            )
-        if (others := schema.get("additionalProperties", "properties" not in schema)) is not False:
+        for key, field in shape.fields.items():
+            argument = f"({self._literal(before.replace('KEY', key))} {self._value(field, root, after, lenient)})"
+            parts.append(argument if key in shape.required else f"{argument}?")
+        if shape.others:
             left, right = map(self._literal, before.split("KEY"))
-            parts.append(f"({left} {_ANY_KEY} {right} {self._value(others, root, after, lenient)})*")
+            parts.append(f"({left} {_ANY_KEY} {right} {self._value(shape.others, root, after, lenient)})*")
         return " ".join(parts)
 
-    def _value(self, field: Any, root: Json, after: str, lenient: bool) -> str:
+    def _value(self, field: Field, root: Json, after: str, lenient: bool) -> str:
         """An argument outside JSON, and what follows it. A string is written raw there."""
         forms: list[str] = []
-        for option in options(field, root):
+        for option in field.options:
             if values := values_of(option):
                 forms += (self._literal((v if isinstance(v, str) else json.dumps(v)) + after) for v in values)
             elif "string" in (types_of(option) or {"string"}) and "$ref" not in option:
@@ -112,18 +116,18 @@ class Lark:
         return f"{self._rule(f'({pattern}) {self._literal(tag)}', '[lazy]')} {self._literal(end.removeprefix(tag))}"
 
     def _literal(self, text: str) -> str:
-        parts = filter(None, self._splitter.split(text))
+        parts = filter(None, self._splitter.split(self._counted(text)))
         return " ".join(
             f"<[{self._special[p]}]>" if p in self._special else json.dumps(p, ensure_ascii=False) for p in parts
         )
 
     def _terminal(self, pattern: str) -> str:
-        self._rules.append(f"TEXT{len(self._rules)}: {pattern}")
+        self._rules.append(f"TEXT{len(self._rules)}: {self._counted(pattern)}")
         return self._rules[-1].partition(":")[0]
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"rule{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
+        self._rules.append(f"{name}{options}: {self._counted(body)}")
         return name
 
 

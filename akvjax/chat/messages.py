@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from akvjax.chat.embedded import read_json
 from akvjax.errors import InputError
 
 Json = dict[str, Any]
@@ -64,8 +66,8 @@ def require_text(value: Any, where: str) -> None:
 def valid_arguments(arguments: str) -> str:
     """Other servers pass a call's malformed arguments on, and then refuse them in the history."""
     try:
-        json.loads(arguments)
-    except (ValueError, RecursionError):
+        read_json(arguments)
+    except ValueError:
         return json.dumps({"not_valid_json": arguments})
     return arguments
 
@@ -79,13 +81,17 @@ def think_block(content: str, opened: bool) -> re.Match[str] | None:
 def calls_answered(messages: Sequence[Message]) -> dict[int, Json]:
     """The call that each tool result answers: by id among the last assistant's open calls, or else the first."""
     answered: dict[int, Json] = {}
-    waiting: list[Json] = []
+    waiting: OrderedDict[int, Json] = OrderedDict()
+    places: dict[str, deque[int]] = defaultdict(deque)  # in `waiting`, by id: that may repeat, and be any JSON
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
-            waiting = list(message.get("tool_calls") or ())
+            waiting = OrderedDict(enumerate(message.get("tool_calls") or ()))
+            places.clear()
+            for place, call in waiting.items():
+                places[repr(call.get("id"))].append(place)
         elif message["role"] == "tool" and waiting:
-            same_id = (at for at, call in enumerate(waiting) if call.get("id") == message.get("tool_call_id"))
-            answered[index] = waiting.pop(next(same_id, 0))
+            same_id = places[repr(message.get("tool_call_id"))] or places[repr(next(iter(waiting.values())).get("id"))]
+            answered[index] = waiting.pop(same_id.popleft())
     return answered
 
 
@@ -94,16 +100,12 @@ def _message(message: Any, where: str) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{where} has the role {role!r:.80}. Use {', '.join(_ROLES)}.", param=f"{where}.role")
     if role != "assistant" and "content" not in message and message.keys() - {"role", "name", "tool_call_id"}:
-        raise InputError(
-            f"{where} has no content, only {', '.join(map(str, message)):.80}. Add it.", param=f"{where}.content"
-        )
+        raise InputError(f"{where} has no content, only {list(message)!r:.80}. Add it.", param=f"{where}.content")
     for name, remedy in ("function_call", "Write it as tool_calls"), ("audio", "The model reads only text"):
         if message.get(name):
             raise InputError(f"{where} has {name}. {remedy}.", param=f"{where}.{name}")
     result = {key: value for key, value in message.items() if value is not None}
-    content = _text(result.pop("content", ""), f"{where}.content") + _text(
-        result.pop("refusal", ""), f"{where}.refusal"
-    )
+    content = "".join(_text(result.pop(name, ""), f"{where}.{name}") for name in ("content", "refusal"))
     reasonings = [_text(result.pop(name), f"{where}.{name}") for name in _REASONING if name in result]
     if calls := result.pop("tool_calls", None):
         if role != "assistant":
@@ -141,8 +143,9 @@ def _calls(calls: Any, where: str) -> list[Json]:
             case _:
                 raise InputError(f"{where} needs a list of calls, each with a function and its name.", param=where)
         try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"The arguments of {name!r} in {where} are not JSON: {error}.", param=where) from None
+            arguments = read_json(arguments) if isinstance(arguments, str) else arguments
+        except ValueError as error:
+            problem = f"The arguments of {name!r:.80} in {where} are not JSON that can be read: {error}."
+            raise InputError(problem, param=where) from None
         result.append({**call, "function": {"name": name, "arguments": {} if arguments is None else arguments}})
     return result

@@ -1,5 +1,6 @@
 """The operations that a request spells out, as one list."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NotRequired, TypedDict
@@ -63,12 +64,14 @@ def read_operations(
 
 def read_token_edits(value: Any, count: int) -> list[Edit]:
     """A `cache` field whose indices are those of `count` tokens."""
-    edits = []
+    drops, repos = defaultdict[int, list[Span]](list), set[int]()
     for where, entry, after, reposition in _entries(value, count, "tokens", ("after", "drop", "reposition")):
         spans = _token_spans(entry.get("drop"), f"{where}.drop")
         _require_earlier([stop - 1 for _, stop in spans], after, f"{where}.drop", "token")
-        edits += [Edit(after + 1, spans, reposition)] * (after < count)
-    return sorted(edits, key=lambda edit: (edit.at, edit.repos))
+        drops[after] += spans
+        if reposition:
+            repos.add(after)
+    return [Edit(after + 1, drops[after], after in repos) for after in sorted(drops) if after < count]
 
 
 def from_drop_message(value: Any, where: str) -> Iterator[MessageOperation]:

@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from functools import cache
 
-from akvjax.chat.calls import Call, read_block
+from akvjax.chat.calls import BlockReader, Call
 from akvjax.chat.families import Family
 from akvjax.chat.messages import Json, Message
 
+MAX_MALFORMED = 32
+"""After so many blocks that are not calls, the rest are text too. Each may have been read to the reply's end."""
+
 _CONTENT, _REASONING = "content", "reasoning_content"
+_MOST_REREADS = 16  # how many times over a stream's length may go on blocks that turn out to be still open
 
 
 class Thinking(Enum):
@@ -29,17 +33,21 @@ class Parser:
 
     def __init__(self, family: Family, thinking: Thinking, tools: list[Json], parallel: bool = True) -> None:
         self._family, self._parallel = family, parallel
-        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._blocks = BlockReader(family, tools)
         self._openers = (family.openers or (family.opening.strip(),)) if tools else ()
         think = family.think[:1] if thinking is Thinking.MAYBE else ()
         self._first_markers = (*think, *self._openers, *family.skipped)
         # After text, a think tag is text too, unless the family puts all of its text in sections.
         self._later_markers = (*think * bool(family.answer), *self._openers * family.after_text, *family.skipped)
         self._field = _REASONING if thinking is Thinking.BEGUN else _CONTENT
-        self._unread, self._space, self._after_markup = "", "", thinking is Thinking.BEGUN
+        self._after_markup = thinking is Thinking.BEGUN
+        self._unread: list[str] = []
+        self._space: list[str] = []  # read, but held back since markup may follow
         self._written = set[str]()  # the fields that have text
-        self._searched = 0  # how much of an open block is known to hold no end of it
-        self._length = 0
+        self._length, self._recent = 0, ""  # of the text so far, and its end
+        self._in_block = False  # whether the unread text starts with an open block
+        self._may_have_closed = False  # whether a closing tag has come since that was last tried
+        self._reread, self._malformed = 0, 0
         self.calls = 0
         self.is_quoted: Callable[[str, int], bool] = lambda markup, at: False
         """Whether the markup that starts at this place in the whole text is to stay text."""
@@ -50,13 +58,21 @@ class Parser:
         return self.calls > 0 and not self._parallel
 
     def push(self, text: str) -> list[Json]:
-        self._unread, self._length = self._unread + text, self._length + len(text)
-        return list(self._read(final=False))
+        closing = self._family.closing.strip()
+        self._unread.append(text)
+        self._length += len(text)
+        if closing:
+            self._recent = self._recent[1 - len(closing) :] + text
+            self._may_have_closed |= closing in self._recent
+        worth_a_try = self._may_have_closed and self._reread <= _MOST_REREADS * self._length
+        return [] if self._in_block and not worth_a_try else list(self._read(final=False))
 
     def finish(self, text: str = "") -> list[Json]:
         """The deltas for the last of the text, and for whatever was held back."""
-        deltas = self.push(text) + list(self._read(final=True))
-        return deltas + [{self._field: self._space}] * bool(self._space and not self._after_markup)
+        self._unread.append(text)
+        self._length += len(text)
+        deltas, space = list(self._read(final=True)), "".join(self._space)
+        return deltas + [{self._field: space}] * bool(space and not self._after_markup)
 
     def parse(self, text: str) -> Message:
         """A whole reply as an assistant's message."""
@@ -69,53 +85,57 @@ class Parser:
         return self._later_markers if _CONTENT in self._written else self._first_markers
 
     def _read(self, final: bool) -> Iterator[Json]:
-        while self._unread and not self.done:
+        text, at = "".join(self._unread), 0
+        self._in_block = self._may_have_closed = False
+        while at < len(text) and not self.done:
             markers = self._markers
-            found = _finder(markers, final).search(self._unread)
-            yield from self._write(found.start() if found else len(self._unread))
+            found = _finder(markers, final).search(text, at)
+            yield from self._write(text[at : (at := found.start() if found else len(text))])
             if not found or markers != self._markers:
                 continue
             if not (marker := found["whole"]):
-                return
-            if self.is_quoted(marker, self._length - len(self._unread)):
-                yield from self._write(len(marker))
+                break
+            end = found.end()
+            if self.is_quoted(marker, self._length - len(text) + at):
+                yield from self._write(marker)
             elif marker not in self._openers:
-                yield from self._skip(len(marker))
+                yield from self._pass_markup()
                 self._field = _REASONING if marker == self._family.think[0] else _CONTENT
-            elif block := self._block(len(marker), final):
-                yield from self._skip(block[1])
-                yield from map(self._call, block[0] if self._parallel else block[0][:1])
-            elif final:
-                yield from self._write(len(marker))
+            elif self._malformed < MAX_MALFORMED and (block := self._blocks.read(text, found.span(), final)):
+                calls, end = block
+                yield from self._pass_markup()
+                yield from map(self._call, calls if self._parallel else calls[:1])
+            elif final:  # only now is a block known to be malformed, so the count is the same for any pieces
+                self._malformed += 1
+                yield from self._write(marker)
             else:
-                return
-
-    def _block(self, start: int, final: bool) -> tuple[list[Call], int] | None:
-        closing = self._family.closing.strip()
-        closed = closing and self._unread.find(closing, max(self._searched - len(closing) + 1, 0)) >= 0
-        self._searched = len(self._unread)
-        return read_block(self._unread, start, self._family, self._schemas) if closed or final else None
+                self._in_block, self._reread = True, self._reread + len(text) - at
+                break
+            at = end
+        self._unread = [] if self.done else [text[at:]]
 
     def _call(self, call: Call) -> Json:
         self.calls += 1
         heading = {"index": self.calls - 1, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
         return {"tool_calls": [heading | {"function": call._asdict()}]}
 
-    def _skip(self, length: int) -> Iterator[Json]:
-        """Pass over markup. Spaces that end the line before it are still text, or the next prompt would differ."""
-        if (spaces := self._space.partition("\n")[0]) and self._field in self._written and not self._after_markup:
+    def _pass_markup(self) -> Iterator[Json]:
+        """Spaces that end the line before it are still text, or the next prompt would differ."""
+        spaces = "".join(self._space).partition("\n")[0]
+        if spaces and self._field in self._written and not self._after_markup:
             yield {self._field: spaces}
-        self._unread, self._space, self._after_markup, self._searched = self._unread[length:], "", True, 0
+        self._space, self._after_markup = [], True
 
-    def _write(self, length: int) -> Iterator[Json]:
-        """Give out this much as text, except for white space at its end, which markup may follow."""
-        text, self._unread = self._space + self._unread[:length], self._unread[length:]
+    def _write(self, text: str) -> Iterator[Json]:
+        """Give this out, except for white space at its end, which markup may follow."""
+        self._space.append(text)
+        if not text.strip() and (self._markers or self._after_markup):
+            return
+        text = "".join(self._space)
         body = text.rstrip() if self._markers else text
-        self._space = text[len(body) :]
-        if body.strip() and self._after_markup:
+        self._space = [text[len(body) :]]
+        if self._after_markup:
             body, self._after_markup = "\n" * (self._field in self._written) + body.lstrip("\n"), False
-        elif self._after_markup:
-            body, self._space = "", text
         if body:
             self._written.add(self._field)
             yield {self._field: body}

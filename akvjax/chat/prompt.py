@@ -1,8 +1,7 @@
 """`Prompt`: one rendered conversation, with the tokens that each message owns."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from itertools import islice, pairwise
+from itertools import groupby, pairwise
 
 from akvjax.cache.history import Edit, History, Span
 from akvjax.chat.dialect import Dialect
@@ -26,15 +25,18 @@ class Prompt:
         self._outside, self._exact = self._find_outside_loops()
         self._tokens = encoder.encode(self._text, salt)
         self.ids = self._tokens.ids
+        self._spans: list[range] | None = None
 
-    @cached_property
+    @property
     def spans(self) -> list[range]:
         """The token indices that each message owns. A preamble and the generation prompt belong to none."""
-        edges = self._edges()
-        if not self._exact or any(later < earlier for earlier, later in pairwise(edges)):
-            raise _cannot_tell_apart()
-        # A token that straddles two messages goes with its first character.
-        return [range(*span) for span in pairwise(map(self._tokens.before, edges))]
+        if self._spans is None:  # in Python 3.11, `cached_property` would make other prompts wait for this one
+            edges = self._edges()
+            if not self._exact or any(later < earlier for earlier, later in pairwise(edges)):
+                raise _cannot_tell_apart()
+            # A token that straddles two messages goes with its first character.
+            self._spans = [range(*span) for span in pairwise(map(self._tokens.before, edges))]
+        return self._spans
 
     @property
     def thinking(self) -> Thinking:
@@ -62,7 +64,7 @@ class Prompt:
             whole = [droppable(self.spans[index]) for index in operation["drop"]]
             spans = [(span.start, span.stop) for span in whole if span] + [(start, stop) for start, stop in parts]
             edits.append(Edit(at, spans, operation["reposition"]))
-        return edits
+        return [edit for at, group in groupby(edits, lambda edit: edit.at) for edit in _together(at, list(group))]
 
     def tokens_within(self, selections: list[Selection]) -> list[list[Span]]:
         """For each selection, the tokens that lie wholly inside it."""
@@ -125,11 +127,17 @@ class Prompt:
         """Where in the text each message starts, and the last one ends."""
         text, footer, ending = self._text, self._dialect.footer, self._dialect.generation_prompt
         starts, written = dict[int, int](), 0  # `written` is the end of the last text found outside the loops
+        opening = next(
+            (n for n, message in enumerate(self.messages) if message["role"] != "system"), len(self.messages)
+        )
         for index, message in enumerate(self.messages):
             if index == 0 and message["role"] == "system":
                 starts[index] = 0
             elif index in self._starts:  # some templates write the system message inside the next one
                 starts[index] = max(self._starts[index], written if index - 1 in self._outside else 0)
+            elif index in self._outside and self.tools and index <= opening:
+                # Llama 3 lists the tools in the first user message, and they must outlive it.
+                starts[index] = self._outside[index][0]
             elif index in self._outside:
                 starts[index] = self._start_outside_loops(index, max(written, starts.get(index - 1, 0)))
             written = self._outside.get(index, (0, written))[1]
@@ -146,11 +154,16 @@ class Prompt:
     def _start_outside_loops(self, index: int, earliest: int) -> int:
         """After the footer of the message before, or else at its own text."""
         begins, footer = self._outside[index][0], self._dialect.footer
-        if self.tools and all(message["role"] == "system" for message in islice(self.messages, index)):
-            return begins  # Llama 3 lists the tools in the first user message, and they must outlive it
         if footer and (at := self._text.rfind(footer, earliest, begins)) >= 0:
             return at + len(footer)
         return begins if index else 0
+
+
+def _together(at: int, edits: list[Edit]) -> list[Edit]:
+    """Edits at one index, as after empty messages. One by one, `History` would merge each with all before it."""
+    cut = max((number + 1 for number, edit in enumerate(edits) if edit.repos), default=0)
+    parts = (edits[:cut], True), (edits[cut:], False)
+    return [Edit(at, [span for edit in part for span in edit.spans], repos) for part, repos in parts if part]
 
 
 def _cannot_tell_apart() -> InputError:

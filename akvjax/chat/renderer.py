@@ -1,7 +1,7 @@
 """Runs a chat template, noting which message each turn of its loops is about. The text is the template's own."""
 
 from collections.abc import Callable
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from jinja2 import nodes, pass_context
@@ -9,6 +9,10 @@ from jinja2.runtime import Context
 from jinja2.visitor import NodeTransformer
 
 from akvjax.chat.messages import Json, Message
+from akvjax.errors import TOO_LONG, InputError
+
+MAX_CHARACTERS = 2**25
+"""Of a prompt. A template can make much of little, as by writing a long name again at each result."""
 
 _TRACE = "the trace"  # a variable and a filter that no template can spell
 _TESTS = "startswith", "endswith"  # their arguments are compared with a message's text, and never written
@@ -44,10 +48,14 @@ class Renderer:
 
     def render(self, messages: list[Message], variables: Json) -> Rendering:
         trace = _Trace(messages)
-        chunks = trace.chunks
+        chunks, offsets = trace.chunks, [0]
         for chunk in self._template.generate(variables | {"messages": messages, _TRACE: trace}):
             chunks.append(chunk)
-        offsets, starts, end = [0, *accumulate(map(len, chunks))], dict[int, int](), 0
+            offsets.append(offsets[-1] + len(chunk))
+            if offsets[-1] > MAX_CHARACTERS:
+                problem = f"{TOO_LONG} The prompt has more than {MAX_CHARACTERS} characters. Send less."
+                raise InputError(problem, param="messages", code="context_length_exceeded")
+        starts, end = dict[int, int](), 0
         for (first, owner), (stop, _) in pairwise(trace.changes):
             if owner is not None and any(chunk.strip() for chunk in chunks[first:stop]):
                 # A line break that the template puts before a message is the separator of the one before.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from akvjax.cache.history import Span
 from akvjax.chat.messages import Json, Message, read_messages, think_block
 from akvjax.chat.operations import MessageOperation, from_drop_message, read_index, require_keys, shaped
 from akvjax.chat.prompt import Prompt
@@ -13,6 +14,9 @@ from akvjax.errors import InputError
 
 MAX_SUBSTRINGS = 1024
 """For one message of a `text_drop`."""
+MAX_SEARCH = 2**28
+"""The characters that a `text_drop` may have to read in all. Each string is sought from the start of its message."""
+_STRING_COST, _OCCURRENCE_COST = 2048, 64  # what these take besides, as characters
 
 _KEYS = {
     "message_drop": ("drop_messages",),
@@ -78,26 +82,31 @@ def _text_drop(entries: Any, messages: list[Message]) -> Rule:
     after = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
     if after is None:
         raise InputError("A text_drop fires after the last user message, but there is none.", param="drop_rule")
-    whole, parts = [], list[Selection]()
+    whole, parts, search = [], list[Selection](), 0
     for index, (entry, message) in enumerate(zip(entries, messages, strict=True)):
         where = f"{name}[{index}]"
         require_keys(entry := shaped(entry, dict, where, example), ("role", "content", "occurrence"), where)
         if str(entry.get("role")).lower().replace("developer", "system") != message["role"]:
             problem = f"{where}.role is {entry.get('role')!r:.80}, but that message's is {message['role']!r}."
             raise InputError(problem, param=f"{where}.role")
-        spans = _substrings(entry, message["content"], where)
+        content, sought = message["content"], _sought(entry, where)
+        search += sum(_cost(content, text, occurrence) for text, occurrence in sought)
+        if search > MAX_SEARCH:
+            problem = f"{name} could take a search of more than {MAX_SEARCH} characters."
+            raise InputError(f"{problem} Name fewer strings or earlier occurrences, or use drop_tokens.", param=name)
+        spans = _merged([_find(content, text, occurrence, where) for text, occurrence in sought])
         if spans and index > after:
             problem = f"{where} drops text that comes after the last user message, where a text_drop fires."
             raise InputError(problem, param=f"{where}.content")
-        if spans == [[0, len(message["content"])]]:
+        if spans == [[0, len(content)]]:
             whole.append(index)
         else:
             parts += (Selection(index, "content", *span) for span in spans)
     return Rule(messages, [{"after": after, "drop": whole, "reposition": False}], [(after, part) for part in parts])
 
 
-def _substrings(entry: Json, content: str, where: str) -> list[list[int]]:
-    """The stretches of `content` that an entry selects, with those that touch merged."""
+def _sought(entry: Json, where: str) -> list[tuple[str, int]]:
+    """The strings that an entry names, each with which of its occurrences is meant."""
     texts, occurrences = entry.get("content") or [], entry.get("occurrence")
     if isinstance(texts, str):
         texts, occurrences = [texts], None if occurrences is None else [occurrences]
@@ -107,16 +116,27 @@ def _substrings(entry: Json, content: str, where: str) -> list[list[int]]:
     occurrences = [1] * len(texts) if occurrences is None else occurrences
     if not isinstance(occurrences, list) or len(occurrences) != len(texts):
         raise InputError(f"{where}.occurrence needs one number for each string.", param=f"{where}.occurrence")
-    found = []
-    for text, occurrence in zip(texts, occurrences, strict=True):
-        at = -1
-        for count in range(read_index(occurrence, f"{where}.occurrence", lenient=True, first=1) if text else 0):
-            if (at := content.find(text, at + 1)) < 0:
-                problem = f"{where} asks for occurrence {occurrence} of {text!r:.80}, but that message has {count}."
-                raise InputError(problem, param=f"{where}.content")
-        found += [(at, at + len(text))] * bool(text)
+    pairs = zip(texts, occurrences, strict=True)
+    return [(text, read_index(number, f"{where}.occurrence", lenient=True, first=1)) for text, number in pairs if text]
+
+
+def _cost(content: str, text: str, occurrence: int) -> int:
+    return _STRING_COST + len(content) + min(occurrence, len(content)) * (_OCCURRENCE_COST + len(text))
+
+
+def _find(content: str, text: str, occurrence: int, where: str) -> Span:
+    at = -1
+    for count in range(occurrence):
+        if (at := content.find(text, at + 1)) < 0:
+            problem = f"{where} asks for occurrence {occurrence} of {text!r:.80}, but that message has {count}."
+            raise InputError(problem, param=f"{where}.content")
+    return at, at + len(text)
+
+
+def _merged(spans: list[Span]) -> list[list[int]]:
+    """In order, with those that touch made one."""
     merged: list[list[int]] = []
-    for start, stop in sorted(found):
+    for start, stop in sorted(spans):
         if merged and start <= merged[-1][1]:
             merged[-1][1] = max(merged[-1][1], stop)
         else:
@@ -128,7 +148,7 @@ def _keep_text_drop(rule: Json, kept: list[Message]) -> Rule:
     messages = read_messages(rule["full_messages"], "drop_rule.full_messages")
     force, left, whole, parts = shaped(rule.get("force"), bool, "drop_rule.force", "true"), list(kept), [], []
     for index, message in reversed(list(enumerate(messages))):
-        if not left or not _may_be(left[-1], message) or (at := message["content"].rfind(left[-1]["content"])) < 0:
+        if not left or (at := _place_in(message, left[-1])) is None:
             whole.append(index)
             continue
         match = left.pop()
@@ -148,6 +168,11 @@ def _keep_text_drop(rule: Json, kept: list[Message]) -> Rule:
     return Rule(messages, [{"after": after, "drop": whole, "reposition": False}], [(after, part) for part in parts])
 
 
-def _may_be(kept: Message, full: Message) -> bool:
+def _place_in(full: Message, kept: Message) -> int | None:
+    """Where the kept content last occurs in the full message's, if the one message can be part of the other."""
     same = all(kept.get(key) == full.get(key) for key in ("role", "name", "tool_calls", "tool_call_id"))
-    return same and kept.get("reasoning_content") in (None, full.get("reasoning_content"))
+    room = len(full["content"]) - len(kept["content"])
+    if not same or room < 0 or kept.get("reasoning_content") not in (None, full.get("reasoning_content")):
+        return None
+    from_end = full["content"][::-1].find(kept["content"][::-1])  # `rfind` can take quadratic time, and `find` cannot
+    return room - from_end if from_end >= 0 else None

@@ -1,18 +1,38 @@
 """As much of JSON Schema as it takes to read and write arguments one by one, outside JSON."""
 
+import json
 from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from akvjax.chat.messages import Json
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-_MOST_OPTIONS, _DEEPEST = 256, 8  # references can form loops
+_MOST_SHAPES, _DEEPEST = 256, 8  # references can form loops
+# Work is counted in entries copied. Schemas as people and libraries write them take less than one a character.
+_WORK_A_CHARACTER, _MOST_WORK, _STEP = 16, 2**20, 8
 
 
-def options(schema: Any, root: Json) -> list[Json]:
-    """The plain schemas of which a value must fit one, with references into `root` and combinations undone."""
-    return list(islice(_options(schema, root, _DEEPEST), _MOST_OPTIONS))
+class Field(NamedTuple):
+    options: list[Json]
+    """The plain schemas of which its value must fit one."""
+    types: set[str]
+
+
+class Shape(NamedTuple):
+    """One way to fill in a tool's arguments."""
+
+    fields: dict[str, Field]
+    required: set[str]
+    others: Field | None
+    """For the arguments that are not listed, if it takes any."""
+
+
+def shapes_of(schema: Json) -> list[Shape]:
+    """A tool's schema with references and combinations undone. Empty if that would be out of proportion to its size."""
+    try:
+        return _Expansion(schema).shapes()
+    except _TooIntricateError:
+        return []
 
 
 def values_of(option: Json) -> list[Any] | None:
@@ -32,10 +52,6 @@ def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")
 
 
-def properties_of(option: Json) -> Json:
-    return option["properties"] if isinstance(option.get("properties"), dict) else {}
-
-
 def standalone(schema: Json, root: Json) -> Json:
     """A part of `root`, with all that its references need."""
 
@@ -53,29 +69,65 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _options(schema: Any, root: Json, depth: int) -> Iterator[Json]:
-    if not isinstance(schema, dict) or not depth:
-        yield {}
-        return
-    keyword = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if schema.get(key)), None)
-    rest = {key: value for key, value in schema.items() if key != keyword}
-    if keyword is None:
-        yield schema
-    elif keyword == "$ref":
-        target = _target(schema, root)
-        yield from [schema] if target is None else _options(_both(target, rest), root, depth - 1)
-    elif keyword == "allOf":
-        for part in listed(schema[keyword]):
-            rest = _both(_target(part, root) or part, rest) if isinstance(part, dict) else rest
-        yield from _options(rest, root, depth - 1)
-    else:
-        for part in listed(schema[keyword]):
-            yield from _options(_both(part if isinstance(part, dict) else {}, rest), root, depth - 1)
+class _TooIntricateError(Exception):
+    pass
+
+
+class _Expansion:
+    def __init__(self, root: Json) -> None:
+        self._root, self._work_left = root, min(_WORK_A_CHARACTER * (len(json.dumps(root)) + _STEP), _MOST_WORK)
+
+    def shapes(self) -> list[Shape]:
+        if len(options := list(self._options(self._root, _DEEPEST))) > _MOST_SHAPES:
+            raise _TooIntricateError
+        return list(map(self._shape, options))
+
+    def _shape(self, option: Json) -> Shape:
+        others = option.get("additionalProperties", "properties" not in option)
+        return Shape(
+            {key: self._field(schema) for key, schema in _properties(option).items()},
+            {key for key in listed(option.get("required")) if isinstance(key, str)},
+            None if others is False else self._field(others),
+        )
+
+    def _field(self, schema: Any) -> Field:
+        options = list(self._options(schema, _DEEPEST))
+        return Field(options, {name for option in options for name in types_of(option)})
+
+    def _options(self, schema: Any, depth: int) -> Iterator[Json]:
+        schema = self._counted(schema if isinstance(schema, dict) and depth else {})
+        keyword = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if schema.get(key)), None)
+        rest = {key: value for key, value in schema.items() if key != keyword}
+        if keyword is None:
+            yield schema
+        elif keyword == "$ref":
+            target = _target(schema, self._root)
+            yield from [schema] if target is None else self._options(_both(target, rest), depth - 1)
+        elif keyword == "allOf":
+            for part in listed(schema[keyword]):
+                rest = self._counted(_both(_target(part, self._root) or part, rest) if isinstance(part, dict) else rest)
+            yield from self._options(rest, depth - 1)
+        else:
+            for part in listed(schema[keyword]):
+                yield from self._options(_both(part if isinstance(part, dict) else {}, rest), depth - 1)
+
+    def _counted(self, schema: Json) -> Json:
+        parts = [schema, *(schema.get(key) for key in ("properties", "required", "enum", "type", "$ref"))]
+        self._work_left -= _STEP + sum(len(part) for part in parts if isinstance(part, dict | list | str))
+        if self._work_left < 0:
+            raise _TooIntricateError
+        return schema
+
+
+def _properties(schema: Json) -> Json:
+    return schema["properties"] if isinstance(schema.get("properties"), dict) else {}
 
 
 def _target(schema: Json, root: Json) -> Json | None:
-    target: Any = root if "$ref" in schema else None
-    for key in str(schema.get("$ref")).split("/")[1:]:
+    if not isinstance(path := schema.get("$ref"), str) or not path.startswith("#"):
+        return None
+    target: Any = root
+    for key in path.split("/")[1:]:
         target = target.get(key) if isinstance(target, dict) else None
     return target if isinstance(target, dict) else None
 
@@ -83,7 +135,7 @@ def _target(schema: Json, root: Json) -> Json | None:
 def _both(first: Json, second: Json) -> Json:
     both = first | second
     if "properties" in both:
-        both["properties"] = properties_of(first) | properties_of(second)
+        both["properties"] = _properties(first) | _properties(second)
     if "required" in both:
         both["required"] = listed(first.get("required")) + listed(second.get("required"))
     return both

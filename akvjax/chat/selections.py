@@ -6,6 +6,7 @@ A search for the text itself would fail where a template trims or escapes it, or
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import cache
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -40,10 +41,16 @@ def locate(
     selections: list[Selection], messages: list[Message], render: Callable[[list[Message]], str], text: str
 ) -> Located:
     """`text` is what `render` gives for `messages`."""
+
+    @cache  # a text may have many selections
+    def cores(index: int, field: str) -> list[Span]:
+        may_think = messages[index]["role"] == "assistant" and field == "content"
+        return list(_cores(text_of(messages[index], field), may_think))
+
     cuts, parts = defaultdict[tuple[int, str], list[tuple[int, int]]](list), list[tuple[int, str, str]]()
     for number, (index, field, start, stop) in enumerate(selections):
         source = text_of(messages[index], field)
-        for low, high in _cores(source, messages[index]["role"] == "assistant" and field == "content"):
+        for low, high in cores(index, field):
             if (low := max(low, start)) < (high := min(high, stop)):
                 cuts[index, field] += (low, 2 * len(parts)), (high, 2 * len(parts) + 1)
                 parts.append((number, source[start:low], source[high:stop]))

@@ -216,3 +216,26 @@ def test_keep_reads_drops_each_message_once_its_tokens_times_its_age_pass_the_al
 def test_a_mistyped_target_is_refused():
     with pytest.raises(InputError, match="target is 'result'"):
         operations(CachePolicy(selector=lambda context: context.candidates("result")), agent(1, 1))
+
+
+@given(
+    talk=st.lists(st.tuples(st.sampled_from(["user", "assistant", "tool"]), st.integers(0, 3)), min_size=1),
+    selector=st.builds(KeepReads, *[st.none() | st.integers(0, 6)] * 2, st.integers(0, 2), st.booleans()),
+    trigger=st.sampled_from([EachResult(), EveryTurns(2), TokensAbove(0)]),
+    roles=st.sampled_from([["tool"], ["user"], ["tool", "user"]]),
+)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+def test_keep_reads_drops_what_asking_about_every_message_each_time_would(talk, selector, trigger, roles):
+    def asking(context):
+        for index in context.until_turn(context.turn - selector.keep, "both"):
+            allowance = selector.assistant if talk[index][0] == "assistant" else selector.results
+            reads = context.tokens(index) * (context.turn - context.turn_of(index))
+            if (allowance is not None and reads > allowance) or (selector.repeats and context.is_repeated(index)):
+                yield index
+
+    messages = [{"role": role, "content": "a" * size} for role, size in talk]
+    spans = [range(4 * index, 4 * index + size) for index, (_, size) in enumerate(talk)]
+    found, expected = (
+        CachePolicy(trigger, one, roles=roles).operations(messages, spans, 99) for one in (selector, asking)
+    )
+    assert found == expected
