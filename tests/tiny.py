@@ -45,10 +45,10 @@ def write_config(folder, **changes):
     return folder
 
 
-def write_tokenizer(folder, template=CHATML, added=(), special=(), texts=(TEXT,), vocab=VOCAB, bos=""):
+def write_tokenizer(folder, template=CHATML, added=(), special=(), texts=(TEXT,), vocab=VOCAB, bos="", alphabet=None):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special, alphabet = ["<|im_start|>", "<|im_end|>", *special], pre_tokenizers.ByteLevel.alphabet()
+    special, alphabet = ["<|im_start|>", "<|im_end|>", *special], alphabet or pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from akvjax.cache.history import Edit, History
-from akvjax.errors import InputError
+from akvjax.chat.messages import require_text
+from akvjax.errors import TOO_LONG, InputError
 
 BODY_BYTES = 2**24
 """The default. It is about four million tokens of text."""
@@ -29,6 +32,7 @@ CHOICES = 128
 CHOICE_TOKENS = 2**24
 """Prompt tokens, counted once for each choice."""
 
+_SAMPLE, _CUT_TOKENS = 2**17, 256  # characters counted at a time, and far more tokens than a cut between them adds
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str, skipkeys=True).encode
 
@@ -60,6 +64,16 @@ def require_small_fields(body: dict[str, Any]) -> None:
     for name, most in CHARACTERS.items():
         if isinstance(body.get(name), list | dict | str):
             require_at_most(len(_compact(body[name])), most, name, "characters as JSON", name)
+
+
+def require_could_fit(text: str, tokenizer: Tokenizer, positions: int, name: str) -> None:
+    """Refuse a huge text that no operation can divide, having tokenised only enough of it to know."""
+    if len(text) > 8 * max(positions, _SAMPLE):
+        require_text(text, name)
+        parts = (tokenizer.encode_batch_fast([text[at : at + _SAMPLE]])[0] for at in range(0, len(text), _SAMPLE))
+        if any(count > positions for count in accumulate(len(part) - _CUT_TOKENS for part in parts)):
+            problem = f"{TOO_LONG} By itself, {name} needs more than the model's {positions} positions. Shorten it."
+            raise InputError(problem, code="context_length_exceeded")
 
 
 def history_within(token_ids: Any, edits: Sequence[Edit]) -> History:

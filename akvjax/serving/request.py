@@ -8,6 +8,18 @@ from typing import Literal, NamedTuple
 from akvjax.errors import require_number, require_type
 
 MAX_TOP_LOGPROBS = 20
+RANGES: dict[str, tuple[float, float]] = {
+    "max_tokens": (1, math.inf),
+    "temperature": (0.0, 100),
+    "top_p": (0.0, 1),
+    "top_k": (-1, math.inf),
+    "min_p": (0.0, 1),
+    "seed": (-(2**63), math.inf),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
+    "frequency_penalty": (-2.0, 2),
+    "presence_penalty": (-2.0, 2),
+    "repetition_penalty": (0.01, 2),
+}
 
 
 @dataclass(frozen=True)
@@ -37,18 +49,7 @@ class Sampling:
     """Added to the logits of these token ids."""
 
     def __post_init__(self) -> None:
-        for name, low, high in (
-            ("max_tokens", 1, math.inf),
-            ("temperature", 0.0, 100),
-            ("top_p", 0.0, 1),
-            ("top_k", -1, math.inf),
-            ("min_p", 0.0, 1),
-            ("seed", -(2**63), math.inf),
-            ("top_logprobs", 0, MAX_TOP_LOGPROBS),
-            ("frequency_penalty", -2.0, 2),
-            ("presence_penalty", -2.0, 2),
-            ("repetition_penalty", 0.01, 2),
-        ):
+        for name, (low, high) in RANGES.items():
             if (value := getattr(self, name)) is not None or name not in ("max_tokens", "seed"):
                 require_number(name, value, low, high)
         require_type(self.logit_bias, Mapping, "Give logit_bias as a dict from token ids to numbers")

@@ -67,7 +67,7 @@ class Body(BaseModel):
     cache_fields: ClassVar[str]
 
     model: str | None = None
-    cache: Any = Field(None, examples=[[{"after": 3, "drop": [1, 2], "reposition": True}]])
+    cache: Any = None
     cache_salt: str | None = Field(None, max_length=256)
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -145,13 +145,13 @@ class Body(BaseModel):
 class ChatRequest(Body):
     cache_fields = "cache, cache_policy, drop_rule, drop_message, reposition or chat_template_kwargs"
 
-    messages: list[Any] = Field(examples=[[{"role": "user", "content": "Hello"}]])
-    cache_policy: Any = Field(None, examples=[{"type": "rolling_drop", "keep": 12}])
-    drop_rule: Any = Field(None, examples=[{"type": "thinking_drop"}])
-    drop_message: Any = Field(None, examples=[{"3": [1, 2]}])
-    reposition: Any = Field(None, examples=[[3]])
+    messages: list[Any]
+    cache_policy: Any = None
+    drop_rule: Any = None
+    drop_message: Any = None
+    reposition: Any = None
     tools: list[Any] | None = None
-    tool_choice: Any = Field(None, examples=["auto"])
+    tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
@@ -194,7 +194,7 @@ class ChatRequest(Body):
 class TextRequest(Body):
     cache_fields = "cache, with the indices of tokens"
 
-    prompt: Any = Field(examples=["Once upon a time", [1, 2, 3]])
+    prompt: Any
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @property

@@ -95,6 +95,10 @@ class Service:
         return plan_chat(body, self.template, self.cache_policy, self.engine.config.max_positions, salt)
 
     def _chat_order(self, body: ChatRequest, salt: str) -> Order:
+        for number, message in enumerate(body.messages):
+            match message:  # a template may leave out an assistant's reasoning, but nothing of the others
+                case {"role": "system" | "developer" | "user" | "tool", "content": str(text)}:
+                    self._require_could_fit(text, f"messages[{number}].content")
         sampling, plan = body.sampling(body.top_logprobs), self._plan(body, salt)
         prompt, form = plan.prompt, body.form(plan.prompt.tools)
         if form.must_call and prompt.family is PLAIN and body.parallel_tool_calls is None:
@@ -117,6 +121,7 @@ class Service:
         for prompt in body.prompts:
             if isinstance(prompt, str):
                 require_text(prompt, "prompt")
+                self._require_could_fit("" if body.cache else prompt, "the prompt")
             ids = self.template.tokenizer.encode_batch_fast([prompt])[0].ids if isinstance(prompt, str) else prompt
             histories.append(limits.history_within(ids, read_token_edits(body.cache, len(ids))))
         matcher = None if schema is None else self._grammars.matcher(Form([], schema=schema), PLAIN, Thinking.NO)
@@ -125,6 +130,9 @@ class Service:
         choices = [Choice(index, reply, body.logprobs is not None) for index, reply in enumerate(replies)]
         cache, stream = echo(token_operations(histories[0]), histories[0]), _stream(body, body.cache is not None)
         return Order(histories, choices, self._with_ends(sampling, matcher is not None), matcher, cache, *stream, salt)
+
+    def _require_could_fit(self, text: str, name: str) -> None:
+        limits.require_could_fit(text, self.template.tokenizer, self.engine.config.max_positions, name)
 
     def _with_ends(self, sampling: Sampling, held: bool) -> Sampling:
         """Add the template's end tokens. A grammar allows one only where the reply is complete, so it ends there."""

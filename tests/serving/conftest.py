@@ -1,4 +1,5 @@
 import json
+import threading
 
 import httpx
 import pytest
@@ -10,6 +11,21 @@ from tests.serving import servers
 def url(roomy_engine, template):
     with servers.in_thread(roomy_engine, template) as url:
         yield url
+
+
+@pytest.fixture
+def steps(engine, monkeypatch):
+    """A semaphore that each step of the engine waits for, until the test calls `steps.free()` or ends."""
+
+    def waiting(step):
+        assert freed.is_set() or allowed.acquire(timeout=60)
+        return forward(step)
+
+    allowed, freed, forward = threading.Semaphore(0), threading.Event(), engine._runner.forward
+    allowed.free = lambda: freed.set() or allowed.release()
+    monkeypatch.setattr(engine._runner, "forward", waiting)
+    yield allowed
+    allowed.free()
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ TOLERANCE = 1e-4  # float32 sums in another order differ by 1e-6 here, and a shi
 TEXTS = [fresh(seed, LONGEST) for seed in range(3)]
 
 numbers, texts, sizes = st.integers(0, 10**4), st.integers(0, len(TEXTS) - 1), st.integers(1, 40)
+with_repos = st.sampled_from([[False], [True], [False, True], [True, False]])
 replies = st.sampled_from([1, 2, 5, 20, 40, None])  # None takes all the room that the pool has
 
 
@@ -109,12 +110,13 @@ class Machine(RuleBasedStateMachine):
         at = places[left_out % len(places)]
         self.send(talk._replace(steps=talk.steps[:at] + talk.steps[at + 1 :]), reply)
 
-    @rule(which=numbers, start=numbers, size=sizes, moves=st.booleans(), more=st.integers(0, 30), reply=replies)
+    @rule(which=numbers, start=numbers, size=sizes, moves=with_repos, more=st.integers(0, 30), reply=replies)
     def drop(self, which, start, size, moves, more, reply):
         talk = self.talk(which)
         start %= len(talk.tokens)
         talk = talk.then("drop", range(start, min(start + size, len(talk.tokens))))
-        self.send((talk.then("repos") if moves else talk).saying(0, more), reply)
+        for move in moves:
+            self.send((talk.then("repos") if move else talk).saying(0, more), reply)
 
     @rule(which=numbers, more=st.integers(0, 30), reply=replies)
     def repos(self, which, more, reply):

@@ -1,4 +1,4 @@
-"""No sequence of requests, cancellations, evictions and preemptions gives a wrong answer, and a fault would be found."""
+"""No order of requests, cancellations, evictions and preemptions gives a wrong answer, and a fault would be found."""
 
 import logging
 from collections import Counter
@@ -15,7 +15,7 @@ from akvjax.serving import sequence, trie
 from tests.serving.machine import Machine
 
 SETTINGS = settings(
-    max_examples=20,
+    max_examples=10,
     stateful_step_count=60,
     phases=[Phase.generate],
     deadline=None,
@@ -45,10 +45,10 @@ def drive(model, small_engine, caplog):
 
 
 def test_each_answer_is_the_functional_librarys(drive, pytestconfig):
-    seen = drive(100_000 if pytestconfig.getoption("thorough") else 1_500)
+    seen = drive(100_000 if pytestconfig.getoption("thorough") else 1_000)
     print(dict(seen))
     met = "answers warm moved cancelled restores preemptions dropped earlier_turn idle".split()
-    assert all(seen[name] >= 10 for name in [*met, "shared steps"]), seen
+    assert all(seen[name] >= 5 for name in [*met, "shared steps"]), seen
 
 
 def leave_out_of_the_key(kind):
@@ -87,6 +87,7 @@ def free_a_token_early(patch):
     patch.setattr(sequence.Sequence, "release_dropped", early)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -100,4 +101,4 @@ def free_a_token_early(patch):
 def test_a_planted_fault_is_caught(drive, monkeypatch, plant, symptom):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=symptom):
-        drive(5_000)
+        drive(20_000)

@@ -1,0 +1,98 @@
+"""The code and the commands of docs/serving.md run."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+import akvjax as akv
+from tests.serving import servers
+from tests.serving.servers import computed, wait_until
+
+PAGE = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+KEY = {"authorization": "Bearer key"}
+AGENTS, TURNS = 8, 8
+
+
+@pytest.mark.slow
+def test_the_python(capsys):
+    exec(*re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), names := {})
+    assert names["answer"].choices[0].message.content and "<Trie of" in capsys.readouterr().out
+
+
+@contextmanager
+def router(replicas):
+    """The page's command, with other ports."""
+    command, port = re.search(r"smg launch.*?(?=```)", PAGE, re.DOTALL)[0], servers.free_port()
+    changes = {"http://127.0.0.1:30001": replicas[0], "http://127.0.0.1:30002": replicas[1], "$AKVJAX_API_KEY": "key"}
+    changes |= {"30000": port, "29000": servers.free_port(), "smg": Path(sys.executable).with_name("smg")}
+    words = [str(changes.get(word, word)) for word in shlex.split(command.replace("\\\n", ""))]
+
+    def ready():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/readiness").json().get("healthy_workers") == 2
+
+    with subprocess.Popen(words, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as process:
+        try:
+            wait_until(ready, 60)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def body_of(agent, turn):
+    messages = [{"role": "user", "content": f"{agent} the quick brown fox " * 4}]
+    for number in range(turn + 1):
+        messages += (
+            {"role": "assistant", "content": "lazy"},
+            {"role": "tool", "content": f"rain keeps falling {number}"},
+        )
+    policy = {"type": "rolling_drop", "keep": 2, "reposition_at": 100}
+    asked = {"max_tokens": 30, "seed": turn, "ignore_eos": True, "logprobs": True, "cache_salt": "team"}
+    return {"model": "tiny", "messages": messages, "cache_policy": policy} | asked
+
+
+@pytest.mark.clients
+def test_conversations_go_on_with_the_same_answers_when_a_replica_is_killed(folder, engine, template):
+    def take_turn(agent, turn):
+        response = httpx.post(f"{url}/v1/chat/completions", json=body_of(agent, turn), headers=KEY, timeout=120)
+        assert response.is_success, response.text
+        return response.json()
+
+    def load(replica):
+        seen = servers.metrics(replica, headers=KEY)
+        return seen["akvjax_running_requests"] + seen["akvjax_waiting_requests"]
+
+    options = "--load-format", "dummy", "--dtype", "float32", "--served-model-name", "tiny", "--max-total-tokens", 4096
+    options += "--max-running-requests", 1, "--chunked-prefill-size", 8
+    with ExitStack() as stack, ThreadPoolExecutor(AGENTS) as threads:
+        started = [servers.in_process(folder, *options, env={"AKVJAX_API_KEY": "key"}) for _ in range(2)]
+        (doomed, process), (survivor, _) = map(stack.enter_context, started)
+        url, answers = stack.enter_context(router([doomed, survivor])), []
+        for turn in range(TURNS):
+            asked = [threads.submit(take_turn, agent, turn) for agent in range(AGENTS)]
+            if turn == TURNS // 2:
+                assert servers.metrics(doomed, headers=KEY)["akvjax_tokens_total cached"]
+                wait_until(lambda: load(doomed))
+                process.kill()
+            answers.append([answer.result() for answer in asked])
+        assert servers.metrics(survivor, headers=KEY)["akvjax_restores_total"]
+
+    alone = akv.Service(engine, template)
+    for turn, row in enumerate(answers):
+        for agent, answer in enumerate(row):
+            expected = alone.chat(body_of(agent, turn))
+            found, wanted = (one["choices"][0]["logprobs"]["content"] for one in (answer, expected))
+            assert answer["cache"] == expected["cache"]
+            assert answer["choices"][0]["message"] == expected["choices"][0]["message"]
+            assert [one["logprob"] for one in found] == pytest.approx([one["logprob"] for one in wanted], abs=1e-4)
+            if turn not in (0, TURNS // 2):  # the router took it to the replica that had the turn before
+                assert computed(answer["usage"]) < 70
+    assert answers[-1][0]["cache"]["ops"][-1]["reposition"]
