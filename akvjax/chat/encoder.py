@@ -8,6 +8,7 @@ from array import array
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -22,6 +23,7 @@ MARK = "\ud800"
 """Stands before each control token that the template writes. It is half a character, which no message can hold."""
 
 _MEMO_CHARACTERS = 2**25  # about 8M tokens, in 150 MB at most
+_LARGE_CHARACTERS = 2**21  # tokenising takes a hundred bytes for each, so texts this long take turns
 _ENTRY_CHARACTERS = 100  # what an entry's own objects cost
 
 
@@ -84,7 +86,7 @@ class Encoder:
         self._plain.add_tokens([AddedToken(self._stand_in, normalized=False)])
         self._plain.encode_special_tokens, self._plain.post_processor = True, None
         self._memo: OrderedDict[tuple[str, str], _Piece] = OrderedDict()
-        self._memo_size, self._memo_lock = 0, threading.Lock()
+        self._memo_size, self._memo_lock, self._large = 0, threading.Lock(), threading.Lock()
 
     def mark(self, literal: str) -> str:
         """Text of the template's own, with its control tokens marked."""
@@ -99,9 +101,13 @@ class Encoder:
         with self._memo_lock:
             known = {piece: self._memo.get((salt, piece)) for piece in pieces}
         fresh = [piece for piece, tokens in known.items() if tokens is None]
-        found = {piece: tokens for piece, tokens in known.items() if tokens} | self._tokenise(fresh)
+        with self._turn_for(sum(map(len, fresh))):
+            found = {piece: tokens for piece, tokens in known.items() if tokens} | self._tokenise(fresh)
         self._remember(found, salt)
         return Tokens(starts, [found[piece] for piece in pieces], self._offsets_of)
+
+    def _turn_for(self, characters: int) -> AbstractContextManager[object]:
+        return self._large if characters > _LARGE_CHARACTERS else nullcontext()
 
     def _pieces(self, text: str) -> Iterator[tuple[int, str]]:
         """The text cut before each control token, with where each piece starts."""
@@ -135,7 +141,8 @@ class Encoder:
 
     def _offsets_of(self, piece: str) -> Int[np.ndarray, "2 token"]:
         control, body = self._parts(piece)
-        (encoding,) = self._plain.encode_batch([self._as_plain(control, body)])  # `encode` would keep the GIL
+        with self._turn_for(len(body)):
+            (encoding,) = self._plain.encode_batch([self._as_plain(control, body)])  # `encode` would keep the GIL
         # A token at a time, since `encoding.offsets` keeps the GIL until it has made a tuple for each.
         edges = (edge for token in range(len(encoding)) for edge in encoding.token_to_chars(token) or ())
         offsets = np.fromiter(edges, np.int32).reshape(-1, 2) - len(self._stand_in) * bool(control)

@@ -24,7 +24,7 @@ from akvjax.serving.service import Service, salt_prefix
 from akvjax.serving.traffic import Traffic, Visit
 
 _BODY_SECONDS = 120
-_LARGE_BODY = 2**21  # larger ones are tokenised one at a time, since that takes a hundred times their size in memory
+_LARGE_BODY = 2**21  # larger ones take turns, so that they cannot take all of the memory, or every thread
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)

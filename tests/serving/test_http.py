@@ -120,7 +120,7 @@ def test_concurrent_clients_each_get_their_own_answer(post):
         ({"max_completion_tokens": 0}, "max_completion_tokens is 0"),
         ({"extra_body": {"cache": OPS}}, "extra_body"),
         ({"guided_choice": ["a"]}, "guided_choice"),
-        ({"messages": [{"role": "user", "contents": "hi"}]}, "no content, only role, contents"),
+        ({"messages": [{"role": "user", "contents": "hi"}]}, "no content, only ['role', 'contents']"),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "robot"}]}, "'robot'"),

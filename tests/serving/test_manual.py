@@ -50,10 +50,8 @@ def router(replicas):
 def body_of(agent, turn):
     messages = [{"role": "user", "content": f"{agent} the quick brown fox " * 4}]
     for number in range(turn + 1):
-        messages += (
-            {"role": "assistant", "content": "lazy"},
-            {"role": "tool", "content": f"rain keeps falling {number}"},
-        )
+        result = {"role": "tool", "tool_call_id": "call", "content": f"rain keeps falling {number}"}
+        messages += {"role": "assistant", "content": "lazy"}, result
     policy = {"type": "rolling_drop", "keep": 2, "reposition_at": 100}
     asked = {"max_tokens": 30, "seed": turn, "ignore_eos": True, "logprobs": True, "cache_salt": "team"}
     return {"model": "tiny", "messages": messages, "cache_policy": policy} | asked
