@@ -72,3 +72,15 @@ def test_bad_input_is_named(action, message):
 def test_a_name_imports_only_what_it_needs(use, unwanted):
     code = f"import sys, akvjax; akvjax.{use}; print(set({unwanted}) & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_token_has_moved_if_a_later_one_sees_it_at_another_position(seed):
+    random = np.random.default_rng(seed)
+    steps, start = random_steps(random, 90, longest=12), int(random.integers(1, 90))
+    views = ListCache(steps).views
+    moved = [
+        any(view.get(at, was) != was for view in views[start:])
+        for at, was in enumerate(map(views[start - 1].get, range(start)))
+    ]
+    assert Timeline(history_of(steps)).moved(start, 90).tolist() == moved

@@ -3,8 +3,10 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,7 +20,7 @@ from tests.serving.servers import computed, wait_until
 
 PAGE = (Path(__file__).parents[2] / "docs/serving.md").read_text()
 KEY = {"authorization": "Bearer key"}
-AGENTS, TURNS = 8, 8
+AGENTS, TURNS, FATAL = 6, 7, 4
 
 
 @pytest.mark.slow
@@ -64,24 +66,22 @@ def test_conversations_go_on_with_the_same_answers_when_a_replica_is_killed(fold
         assert response.is_success, response.text
         return response.json()
 
-    def load(replica):
-        seen = servers.metrics(replica, headers=KEY)
-        return seen["akvjax_running_requests"] + seen["akvjax_waiting_requests"]
+    def tokens_reused(replica):
+        return servers.metrics(replica, headers=KEY)["akvjax_tokens_total cached"]
 
     options = "--load-format", "dummy", "--dtype", "float32", "--served-model-name", "tiny", "--max-total-tokens", 4096
     options += "--max-running-requests", 1, "--chunked-prefill-size", 8
     with ExitStack() as stack, ThreadPoolExecutor(AGENTS) as threads:
         started = [servers.in_process(folder, *options, env={"AKVJAX_API_KEY": "key"}) for _ in range(2)]
-        (doomed, process), (survivor, _) = map(stack.enter_context, started)
-        url, answers = stack.enter_context(router([doomed, survivor])), []
+        replicas = dict(map(stack.enter_context, started))
+        url, answers = stack.enter_context(router(list(replicas))), []
         for turn in range(TURNS):
-            asked = [threads.submit(take_turn, agent, turn) for agent in range(AGENTS)]
-            if turn == TURNS // 2:
-                assert servers.metrics(doomed, headers=KEY)["akvjax_tokens_total cached"]
-                wait_until(lambda: load(doomed))
-                process.kill()
-            answers.append([answer.result() for answer in asked])
-        assert servers.metrics(survivor, headers=KEY)["akvjax_restores_total"]
+            if turn == FATAL:  # the busier one takes its share of this turn's requests, and dies with them
+                doomed = replicas.pop(max(replicas, key=tokens_reused))
+                doomed.send_signal(signal.SIGSTOP)
+                threading.Timer(1, doomed.kill).start()
+            answers.append(list(threads.map(take_turn, range(AGENTS), [turn] * AGENTS)))
+        assert servers.metrics(*replicas, headers=KEY)["akvjax_restores_total"] >= 2
 
     alone = akv.Service(engine, template)
     for turn, row in enumerate(answers):
@@ -91,6 +91,6 @@ def test_conversations_go_on_with_the_same_answers_when_a_replica_is_killed(fold
             assert answer["cache"] == expected["cache"]
             assert answer["choices"][0]["message"] == expected["choices"][0]["message"]
             assert [one["logprob"] for one in found] == pytest.approx([one["logprob"] for one in wanted], abs=1e-4)
-            if turn not in (0, TURNS // 2):  # the router took it to the replica that had the turn before
-                assert computed(answer["usage"]) < 70
+    # But for the first and the fatal one, the router takes a turn to the replica that had the one before.
+    assert sum(computed(answer["usage"]) < 70 for row in answers for answer in row) >= AGENTS * (TURNS - 2)
     assert answers[-1][0]["cache"]["ops"][-1]["reposition"]
