@@ -100,7 +100,8 @@ def _message(message: Any, where: str) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{where} has the role {role!r:.80}. Use {', '.join(_ROLES)}.", param=f"{where}.role")
     if role != "assistant" and "content" not in message and message.keys() - {"role", "name", "tool_call_id"}:
-        raise InputError(f"{where} has no content, only {list(message)!r:.80}. Add it.", param=f"{where}.content")
+        keys = ", ".join(map(str, message)).encode(errors="backslashreplace").decode()
+        raise InputError(f"{where} has no content, only {keys:.80}. Add it.", param=f"{where}.content")
     for name, remedy in ("function_call", "Write it as tool_calls"), ("audio", "The model reads only text"):
         if message.get(name):
             raise InputError(f"{where} has {name}. {remedy}.", param=f"{where}.{name}")

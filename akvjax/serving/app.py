@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -49,7 +49,7 @@ def make_app(traffic: Traffic) -> FastAPI:
     async def flush_cache(request: Request) -> Json:
         """Forget what is cached for this API key, unless a running request needs it."""
         visit: Visit = request.scope["visit"]
-        await asyncio.to_thread(traffic.admit(visit).engine.flush, salt_prefix(visit.tenant))
+        await asyncio.wrap_future(traffic.admit(visit).engine.flush_soon(salt_prefix(visit.tenant)))
         return {"status": "ok"}
 
     @app.get("/v1/models")
@@ -131,9 +131,12 @@ async def _read(request: Request, traffic: Traffic) -> bytes:
 
 
 async def _cancel_on_disconnect(request: Request, exchange: Exchange) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    exchange.cancel(HTTPException(CLIENT_LEFT, ""))
+    while True:
+        # After bytes beyond the request's end, uvicorn stops reading, and sees no disconnect until it is asked again.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                if (await request.receive())["type"] == "http.disconnect":
+                    return exchange.cancel(HTTPException(CLIENT_LEFT, ""))
 
 
 async def _stream(visit: Visit, exchange: Exchange, events: asyncio.Queue[Event]) -> AsyncIterator[str]:

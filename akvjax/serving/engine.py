@@ -33,6 +33,7 @@ from akvjax.serving.trie import Snapshot, snapshot
 logger = logging.getLogger(__name__)
 
 _DEFAULTS = Sampling()
+_PROBATION = 2  # tokens: one from a prefill, and one from a step of decoding
 
 
 class Engine:
@@ -95,6 +96,7 @@ class Engine:
         # An accelerator runs one step while the host plans the next. On a CPU, both would want the same cores.
         self._plans_ahead = on_accelerator()
         self._inbox: deque[Request] = deque()
+        self._flushes: deque[tuple[str, Future[None]]] = deque()
         self._stepping, self._next_in_line, self._wake = threading.Lock(), threading.Lock(), threading.Event()
         self._stepper: int | None = None
         self._step_began = math.inf
@@ -185,8 +187,8 @@ class Engine:
     def step(self) -> bool:
         """Run one step, if there is work. Gives whether there was. On an accelerator its tokens come with the next.
 
-        If a step fails, the cache is emptied and its requests start again, one by one: only one that fails a second
-        step gets the error. If no step can be run, this raises `EngineDiedError`. An interrupt fails every request.
+        If a step fails, the cache is emptied and its requests start again, one by one: only one that fails again
+        alone gets the error. If no step can be run, this raises `EngineDiedError`. An interrupt fails every request.
         """
         with self._exclusive():
             self._require_alive()
@@ -218,6 +220,12 @@ class Engine:
         with self._exclusive():
             self._scheduler.cache.forget_all(salt_prefix)
 
+    def flush_soon(self, salt_prefix: str = "") -> Future[None]:
+        """As `flush`, but done by the next `step`, so that the caller is not held up by a step under way."""
+        self._flushes.append((salt_prefix, flushed := Future[None]()))
+        self._wake.set()
+        return flushed
+
     def check(self) -> None:
         """Raise `AssertionError` unless every page and every node of the trie is accounted for."""
         with self._exclusive():
@@ -241,6 +249,11 @@ class Engine:
     def _take_in(self) -> None:
         while self._inbox:
             self._scheduler.waiting.append(self._inbox.popleft())
+        while self._flushes:
+            salt_prefix, flushed = self._flushes.popleft()
+            if flushed.set_running_or_notify_cancel():
+                self._scheduler.cache.forget_all(salt_prefix)
+                flushed.set_result(None)
 
     def _step(self) -> bool:
         scheduler = self._scheduler
@@ -270,7 +283,7 @@ class Engine:
 
     def _deliver(self, sequence: Sequence, ids: list[int], logprobs: list[float]) -> None:
         request = sequence.request
-        request.suspect = False
+        request.probation = max(request.probation - 1, 0)
         outcome: Completion | Exception
         try:
             if not math.isfinite(logprobs[0]):
@@ -299,7 +312,7 @@ class Engine:
 
     def _start_again(self, cause: Exception) -> None:
         self._totals.failed_steps += 1
-        requests = self._clear()
+        alone, requests = len(self._scheduler.running) <= 1, self._clear()
         try:
             self._runner.recover()
             trial = Request(History().append([0]), Sampling(max_tokens=1), None, self.config, self._pages)
@@ -312,10 +325,13 @@ class Engine:
             for request in (*requests, *self._clear()):
                 request.settle(EngineDiedError(self._death))
             raise EngineDiedError(self._death) from error
-        if culprit := next((request for request in requests if request.suspect), None):
-            requests.remove(culprit)
-            culprit.settle(cause)
-        else:
-            for request in requests:
-                request.suspect = True
+        if suspect := next((request for request in requests if request.probation), None):
+            guilty = alone and suspect is requests[0]
+            requests.remove(suspect)
+            if guilty:
+                suspect.settle(cause)
+            else:
+                requests.insert(0, suspect)  # so that it runs alone next
+        for request in requests:
+            request.probation = _PROBATION
         self._scheduler.waiting.extend(requests)

@@ -1,5 +1,6 @@
 """What happens around every route: the check of who is asking, OpenAI's shape for errors, and the one record."""
 
+import asyncio
 import json
 import logging
 import traceback
@@ -46,8 +47,8 @@ class Gate:
             if scope["path"] != "/health":  # probes have no key, and it tells them nothing else
                 visit.tenant = self.access.tenant(Headers(scope=scope))
             await self.app(scope, receive, noting)
-        except Exception as error:
-            response = await error_response(None, error)
+        except (Exception, asyncio.CancelledError) as error:  # a server that stops cancels what it cannot wait for
+            response = await error_response(None, error if isinstance(error, Exception) else self.traffic.unavailable())
             visit.status = response.status_code
             if status is None:
                 await response(scope, receive, send)

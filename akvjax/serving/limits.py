@@ -1,7 +1,7 @@
 """The most that one request may hold. Each limit is far above what agents send, and is checked before costly work."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -22,11 +22,12 @@ ENTRIES = {
     **dict.fromkeys(["messages", "cache", "drop_message", "reposition"], 2**14),
     **dict.fromkeys(["drop_rule.drop_messages", "drop_rule.full_messages"], 2**14),
     **dict.fromkeys(["logit_bias", "stop_token_ids"], 2**15),
-    "tools": 2**10,
+    **dict.fromkeys(["tools", "tool_choice.allowed_tools.tools"], 2**10),
     "stop": 64,
 }
 CHARACTERS = {"tools": 2**20, "response_format": 2**20, "cache_policy": 2**16}
 """Of each field as compact JSON."""
+CALLS = 2**15
 SPANS = 2**17
 CHOICES = 128
 CHOICE_TOKENS = 2**24
@@ -56,14 +57,20 @@ def read_json(body: bytes) -> Any:
 def require_small_fields(body: dict[str, Any]) -> None:
     require_at_most(len(body), FIELDS, "The body", "fields")
     for name, most in ENTRIES.items():
-        value: Any = body
-        for key in name.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
-        if isinstance(value, list | dict):
-            require_at_most(len(value), most, name, "entries", name)
+        require_at_most(len(_entries(body, name)), most, name, "entries", name)
+    for name in "messages", "drop_rule.full_messages":
+        calls = sum(len(_entries(message, "tool_calls")) for message in _entries(body, name))
+        require_at_most(calls, CALLS, name, "tool calls", name)
     for name, most in CHARACTERS.items():
         if isinstance(body.get(name), list | dict | str):
             require_at_most(len(_compact(body[name])), most, name, "characters as JSON", name)
+
+
+def _entries(value: Any, path: str) -> Collection[Any]:
+    """The list or the object at this path. Whatever has another shape is refused later."""
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, list | dict) else ()
 
 
 def require_could_fit(text: str, tokenizer: Tokenizer, positions: int, name: str) -> None:

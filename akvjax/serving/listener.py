@@ -1,6 +1,7 @@
 """The socket, the thread that serves it, and the end of connections that are going nowhere."""
 
 import asyncio
+import logging
 import socket
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from akvjax.serving.settings import Settings
 
 _PATIENCE = 30  # seconds between two looks at a connection
 _SEND_BUFFER = 2**17  # left alone it grows to megabytes, and a client that has stopped reading is not noticed
+_ERRORS = logging.getLogger(__name__)
+_ERRORS.setLevel(logging.ERROR)  # uvicorn warns twice of each offer of HTTP/2
 
 
 class _Connection(H11Protocol):
@@ -25,6 +28,7 @@ class _Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.logger, self.access_log = _ERRORS, False  # `Config` would set these for every uvicorn in the process
         self._look(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -64,8 +68,6 @@ def listening(app: ASGIApp, settings: Settings) -> Iterator[str]:
         ws="none",
         lifespan="off",
         log_config=None,
-        log_level="warning",
-        access_log=False,
         timeout_keep_alive=120,  # longer than a client's, or one is closed just as it is reused
         timeout_graceful_shutdown=2,
     )
@@ -76,5 +78,5 @@ def listening(app: ASGIApp, settings: Settings) -> Iterator[str]:
         yield f"http://{f'[{host}]' if ':' in host else host or address[0]}:{listener.getsockname()[1]}"
     finally:
         server.should_exit = True
-        thread.join()
+        thread.join(5)  # it may be waiting for a long text to be tokenised
         listener.close()

@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from akvjax.errors import InputError
 
@@ -59,15 +60,20 @@ def logging_at(level: str) -> Iterator[None]:
 
 
 @contextmanager
-def taken_over() -> Iterator[Callable[[], bool]]:
-    """Fit the process for serving. Gives a function that says whether SIGTERM has come."""
-    signals: list[int] = []  # a handler may not take a lock
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+def on_sigterm(handler: Callable[[int, Any], Any]) -> Iterator[None]:
+    """Only the main thread can handle signals."""
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-            undo.callback(signal.signal, signal.SIGTERM, before)
-        gc.freeze()  # or each full collection walks all that start-up made, and stalls every request for 0.3 s
-        undo.callback(gc.unfreeze)
-        yield lambda: bool(signals)
+            undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, handler))
+        yield
+
+
+@contextmanager
+def taken_over() -> Iterator[None]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    gc.freeze()  # or each full collection walks all that start-up made, and stalls every request for 0.3 s
+    try:
+        yield
+    finally:
+        gc.unfreeze()

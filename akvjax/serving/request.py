@@ -9,7 +9,7 @@ from akvjax.errors import require_number, require_type
 
 MAX_TOP_LOGPROBS = 20
 RANGES: dict[str, tuple[float, float]] = {
-    "max_tokens": (1, math.inf),
+    "max_tokens": (1, 2**63),
     "temperature": (0.0, 100),
     "top_p": (0.0, 1),
     "top_k": (-1, math.inf),

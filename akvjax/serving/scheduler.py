@@ -134,8 +134,8 @@ class Scheduler:
 
     def _admit(self, sharing: list[Sequence]) -> bool:
         """Start the next request, if there are pages for its whole prefill and for the rest of those `sharing`."""
-        # Suspects start one at a time, so that if a step fails again, it is clear whose fault that is.
-        if len(self.running) == self.limits.requests or (self.running and self.running[-1].request.suspect):
+        # Those on probation join one at a time, so that if a step fails again, the newest is the likely cause.
+        if len(self.running) == self.limits.requests or (self.running and self.running[-1].request.probation):
             return False
         most_work = min((sequence.prefill_left // _SHORTER for sequence in sharing), default=math.inf)
         if not (request := next((request for request in self.waiting if request.work <= most_work), None)):

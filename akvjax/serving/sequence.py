@@ -55,8 +55,8 @@ class Request:
         self.fates = np.zeros(len(prompt), np.int8)
         self.cold = False
         """Whether to ignore the cache, because what matches there takes more pages than the pool has."""
-        self.suspect = False
-        """Whether it has had no token since a step failed, and so may be the cause."""
+        self.probation = 0
+        """After a step has failed: the tokens that it must yet make before it is not taken for the cause."""
         self.work, self.peak_pages = 0, 0
         """The tokens that its prefill was to compute when it was last matched, and the pages that this takes."""
         self.pages_awaited = 0

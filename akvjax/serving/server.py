@@ -1,6 +1,7 @@
 """`serve` and `Server`: an engine behind an OpenAI-compatible HTTP server, from its start to its end."""
 
 import logging
+import signal
 import sys
 import threading
 import time
@@ -90,7 +91,7 @@ class Server:
 
     def _fail(self, reason: str) -> None:
         logger.error("%s", reason)
-        self._traffic.close(reason, 0)
+        self._traffic.close("The engine has died. The server's log says why.", 0)
         self.failure = reason
 
 
@@ -128,7 +129,7 @@ def serve(
 
     if not block:
         return _announced(Server(load, settings))
-    with suppress(KeyboardInterrupt), process.logging_at(log_level):
+    with suppress(KeyboardInterrupt), process.logging_at(log_level), process.on_sigterm(signal.default_int_handler):
         _run_to_its_end(Server(load, settings))
     return None
 
@@ -140,10 +141,11 @@ def _announced(server: Server) -> Server:
 
 
 def _run_to_its_end(server: Server) -> None:
+    signals: list[int] = []  # a handler may not take a lock
     try:
-        with process.taken_over() as terminated:
+        with process.taken_over(), process.on_sigterm(lambda number, _: signals.append(number)):
             _announced(server)
-            while not terminated() and not server.failure:
+            while not signals and not server.failure:
                 time.sleep(_TICK)
             logger.info("Stopping, once the requests under way have ended")
             server.close()

@@ -152,8 +152,8 @@ def read_policy(policy: Any) -> CachePolicy | None:
 
 
 def salt_prefix(tenant: int) -> str:
-    """What the engine's salts for this tenant start with, and no other's do."""
-    return f"{tenant}:"
+    """What the engine's salts for this tenant start with, and no other's do. With no keys, 0 is everyone."""
+    return f"{tenant}:" if tenant else ""
 
 
 def _salt(body: Body, tenant: int) -> str:

@@ -1,6 +1,7 @@
 """`Settings`: where a server listens, whom it serves, and how long it waits."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,7 +14,9 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 30000
     """0 takes any free port."""
-    api_key: str | Sequence[str] | None = field(default=None, repr=False)
+    api_key: str | Sequence[str] | None = field(
+        default_factory=lambda: os.environ.get("AKVJAX_API_KEY", "").split(), repr=False
+    )
     """Each key has a cache of its own."""
     allow_unauthenticated: bool = False
     """Lets a server with no key listen beyond loopback, and answer to any host name."""

@@ -1,8 +1,10 @@
 """The requests that a server has taken on: a bounded number, which it can wait for or end."""
 
+import asyncio
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from starlette.exceptions import HTTPException
 
@@ -18,6 +20,7 @@ _RETRY = {"Retry-After": "1"}
 class Visit:
     """One HTTP request, as far as it has come."""
 
+    task: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
     began: float = field(default_factory=time.monotonic)
     tenant: int = 0
     status: int | None = None
@@ -50,13 +53,16 @@ class Traffic:
                 self._changed.wait_for(lambda: not self._visits, patience)
         finally:
             with self._changed:
-                self._ended = True
                 for visit in self._visits:
-                    self.attach(visit, visit.exchange)
+                    if visit.exchange:
+                        visit.exchange.cancel(self.unavailable())
+                    elif visit.task and not self._ended:
+                        visit.task.get_loop().call_soon_threadsafe(visit.task.cancel)
+                self._ended = True
 
     def require_open(self) -> Service:
         if self._refusal or not self.service:
-            raise self._unavailable()
+            raise self.unavailable()
         return self.service
 
     def admit(self, visit: Visit) -> Service:
@@ -70,7 +76,7 @@ class Traffic:
         """Give an admitted request more room, or raise 429. Each choice needs a place, in a step or in the queue."""
         with self._changed:
             if self._ended or not self.service:
-                raise self._unavailable()
+                raise self.unavailable()
             most = self.service.engine.max_running_requests + self.settings.max_queued_requests
             crowded = places and self._places + places > most and self._places > visit.places
             if crowded or self._body_bytes + body_bytes > _BODIES * self.settings.max_body_bytes:
@@ -78,12 +84,12 @@ class Traffic:
             visit.places, self._places = visit.places + places, self._places + places
             visit.body_bytes, self._body_bytes = visit.body_bytes + body_bytes, self._body_bytes + body_bytes
 
-    def attach(self, visit: Visit, exchange: Exchange | None) -> None:
+    def attach(self, visit: Visit, exchange: Exchange) -> None:
         """From here on, the request can be ended."""
         with self._changed:
             visit.exchange = exchange
-            if exchange and self._ended:
-                exchange.cancel(self._unavailable())
+            if self._ended:
+                exchange.cancel(self.unavailable())
 
     def leave(self, visit: Visit) -> None:
         """However a request ends, this gives back its room here and its pages in the engine."""
@@ -94,5 +100,5 @@ class Traffic:
             self._places, self._body_bytes = self._places - visit.places, self._body_bytes - visit.body_bytes
             self._changed.notify_all()
 
-    def _unavailable(self) -> HTTPException:
+    def unavailable(self) -> HTTPException:
         return HTTPException(503, self._refusal, _RETRY)

@@ -155,7 +155,7 @@ class Machine(RuleBasedStateMachine):
         self.engine._scheduler._preempt()
         self.run()
 
-    @precondition(lambda self: self.pending and not any(it.suspect for it in self.engine._scheduler.requests))
+    @precondition(lambda self: self.pending and not any(it.probation for it in self.engine._scheduler.requests))
     @rule()
     def fail_a_step(self):
         def once(step):

@@ -1,6 +1,7 @@
 """The engine's answers equal `replay`'s, whatever is cached."""
 
 from concurrent.futures import wait
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -264,6 +265,43 @@ def test_an_interrupted_step_leaves_no_unwritten_entry_behind(model, engine, mon
         engine.step()
     assert "KeyboardInterrupt" in str(future.exception(timeout=0))
     assert_continues(model, history, engine.generate(history, greedy(2)))
+
+
+@pytest.mark.parametrize(
+    "fails",
+    [
+        lambda sequence: True,
+        lambda sequence: sequence.tokens_placed >= 5,
+        lambda sequence: sequence.next_index > len(sequence._tokens),
+    ],
+    ids=["at once", "later", "when decoding"],
+)
+def test_only_the_requests_that_fail_steps_get_their_error(model, tight, monkeypatch, fails):
+    def forward(step):
+        if any(sequence.request.seed == 13 and fails(sequence) for sequence, _ in step.sampled):
+            raise MemoryError
+        return real(step)
+
+    real, seeds = tight._runner.forward, [13, 1, 2, 3, 4, 13, 13, *range(20, 26), 13]
+    monkeypatch.setattr(tight._runner, "forward", forward)
+    histories = [History().append(fresh(seed, 10)) for seed in seeds]
+    futures = [tight.submit(one, replace(greedy(9), seed=seed)) for one, seed in zip(histories, seeds, strict=True)]
+    while tight.step():
+        tight.check()
+    assert [isinstance(future.exception(0), MemoryError) for future in futures] == [seed == 13 for seed in seeds]
+    assert_continues(model, histories[-2], futures[-2].result())
+
+
+def test_steps_that_fail_by_chance_fail_no_request(tight, monkeypatch):
+    def forward(step):
+        if len(step.sampled) > 1 and next(chances, False):
+            raise MemoryError
+        return real(step)
+
+    real, chances = tight._runner.forward, iter([True, False, True, True, False, False, True])
+    monkeypatch.setattr(tight._runner, "forward", forward)
+    assert all(run_checked(tight, [History().append(fresh(seed, 10)) for seed in range(12)], 9))
+    assert next(chances, None) is None
 
 
 def test_a_failing_callback_fails_its_own_request_alone(engine):

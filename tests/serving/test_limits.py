@@ -45,6 +45,14 @@ LIMITS = {
     ),
     "spans of tokens": (131_072, lambda count: {"cache": [{"after": 3, "drop_tokens": [5] * count}]}),
     "tools has": (1_024, lambda count: {"tools": tools(count)}),
+    "allowed_tools.tools has": (
+        1_024,
+        lambda count: {
+            "tools": tools(1),
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools(1) * count}},
+        },
+    ),
+    "tool calls": (32_768, lambda count: {"messages": [USER, {"role": "assistant", "tool_calls": tools(1) * count}]}),
     "stop has": (64, lambda count: {"stop": ["x"] * count}),
     "stop_token_ids has": (32_768, lambda count: {"stop_token_ids": [1] * count}),
     "logit_bias has": (32_768, lambda count: {"logit_bias": {f"{n:09}": 0 for n in range(count)}}),

@@ -3,8 +3,11 @@
 import json
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 
@@ -81,8 +84,17 @@ def test_a_client_that_hangs_up_while_it_is_tokenised_or_still_sending_costs_not
     assert engine.stats.totals.tokens["generated"] - before < 400 and not engine.pinned_tokens
 
 
+def test_a_hang_up_is_seen_after_bytes_beyond_the_request_too(server, engine, steps):
+    with connect(server.url, raw_request(LONG)) as client:
+        wait_until(lambda: engine.pinned_tokens)
+        client.sendall(b"GET /health")
+        time.sleep(0.1)
+    wait_until(lambda: metrics(server.url).get(f"{CHATS} 499"))
+    steps.free()
+
+
 def test_a_client_that_stops_reading_is_cut_off(server, engine, steps, monkeypatch):
-    monkeypatch.setattr(listener, "_PATIENCE", 0.2)
+    monkeypatch.setattr(listener, "_PATIENCE", 0.5)
     with connect(server.url, raw_request(LONG | {"stream": True, "n": 8, "top_logprobs": 20})):
         steps.release(100)  # over a megabyte of chunks
         wait_until(lambda: metrics(server.url).get(f"{CHATS} 499"))
@@ -92,16 +104,16 @@ def test_a_client_that_stops_reading_is_cut_off(server, engine, steps, monkeypat
 
 
 def test_a_client_that_waits_for_the_engine_is_not(server, steps, threads, monkeypatch):
-    monkeypatch.setattr(listener, "_PATIENCE", 0.05)
+    monkeypatch.setattr(listener, "_PATIENCE", 0.5)
     answers = [threads.submit(ask, server, BODY | {"stream": stream}) for stream in (False, True)]
-    time.sleep(0.5)
+    time.sleep(1.6)
     steps.free()
     assert answers[0].result().json()["choices"] and events(answers[1].result())[-1]["cache"]
 
 
 @pytest.mark.parametrize("sent", [0, 20, -5], ids=["nothing", "half a head", "half a body"])
 def test_a_request_that_never_arrives_is_given_up(server, monkeypatch, sent):
-    monkeypatch.setattr(listener, "_PATIENCE", 0.1)
+    monkeypatch.setattr(listener, "_PATIENCE", 0.5)
     monkeypatch.setattr(app, "_BODY_SECONDS", 0.3)
     with connect(server.url, raw_request(BODY)[:sent]) as client:
         assert client.recv(12) == (b"HTTP/1.1 408" if sent < 0 else b"")
@@ -155,21 +167,23 @@ def test_if_the_engine_dies_or_hangs_everyone_is_told(engine, template, steps, t
         raise fault
 
     doomed, others = copy(engine), set(threading.enumerate())
-    doomed._inbox = copy(engine._inbox)
+    doomed._inbox, doomed._flushes = deque(), deque()
     doomed._clear()
     with servers.start(doomed, template) as server:
         answers = [threads.submit(ask, server, LONG | {"stream": number % 2 == 0}) for number in range(12)]
-        wait_until(lambda: under_way(doomed) == 12)
+        wait_until(lambda: under_way(doomed) == 12 and doomed.pinned_tokens)
+        answers.append(threads.submit(httpx.post, f"{server.url}/flush_cache", timeout=60))
+        wait_until(lambda: doomed._flushes)
         if fault:
             monkeypatch.setattr(engine._runner, "choose", broken)
             steps.free()
         else:
             wait_until(lambda: doomed.stats.stepping_for)
             doomed._step_began -= 300
-        assert all("engine" in error_of(answer.result()) for answer in answers)
+        assert all("engine" in error_of(answer.result()) for answer in answers[: 12 if fault else 13])
         wait_until(lambda: server.failure)
         assert httpx.get(f"{server.url}/health").status_code == ask(server).status_code == 503
-        assert server.failure in error_of(ask(server))
+        assert "engine has died" in error_of(ask(server)) and ("watchdog" in server.failure) == (not fault)
     steps.free()
     wait_until(lambda: not any(thread.name == "akvjax engine" for thread in set(threading.enumerate()) - others))
     if isinstance(fault, Exception):
@@ -193,7 +207,10 @@ def test_closing_lets_requests_end_and_refuses_new_ones(server, engine, steps, t
 def test_requests_that_outlast_the_drain_get_an_error(server, engine, steps, threads):
     answers = [threads.submit(ask, server, LONG | {"stream": stream}) for stream in (False, True)]
     wait_until(lambda: under_way(engine) == 2)
-    closing = threads.submit(server.close, 0.1)
+    with connect(server.url, raw_request(BODY)[:-5]) as sending:
+        wait_until(lambda: len(server._traffic._visits) == 3)
+        closing = threads.submit(server.close, 0.1)
+        assert sending.recv(12) == b"HTTP/1.1 503"
     assert all("stopping" in error_of(answer.result()) for answer in answers)
     steps.free()
     closing.result()
@@ -216,6 +233,16 @@ def test_sigterm_drains_and_then_exits_though_nobody_reads_the_log(folder):
             *chunks, done = filter(None, made.iter_lines())
         reasons = [json.loads(chunk.removeprefix("data: "))["choices"][0]["finish_reason"] for chunk in chunks]
         assert (list(filter(None, reasons)), done) == (["length"] * 4, "data: [DONE]")
+        assert process.wait(20) == 0
+
+
+@pytest.mark.slow
+def test_sigterm_ends_a_server_that_is_still_loading(folder):
+    stall = "import akvjax.serving.server as server, time; server.Engine = lambda *_, **__: time.sleep(999)"
+    command = sys.executable, "-c", f"{stall}; from akvjax.cli import main; main()", "serve", folder, "--port", "0"
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Loading" in line for line in process.stderr)
+        process.terminate()
         assert process.wait(20) == 0
 
 

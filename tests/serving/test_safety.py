@@ -61,6 +61,8 @@ def test_keys_come_from_flags_or_the_environment(folder, monkeypatch):
     monkeypatch.setattr("akvjax.serving.server.serve", lambda **options: given.append(list(options["api_key"])))
     CliRunner().invoke(cli.app, ["serve", str(folder), "--api-key", "a", "--api-key", "b"])
     CliRunner().invoke(cli.app, ["serve", str(folder)], env={"AKVJAX_API_KEY": "a b"})
+    monkeypatch.setenv("AKVJAX_API_KEY", "a b")
+    assert Settings().keys == ["a", "b"]
     assert given == [["a", "b"]] * 2 and "secret" not in repr(Settings(api_key="secret"))
 
 
@@ -72,7 +74,7 @@ def test_every_route_but_health_needs_a_key(keyed, header):
 
 def test_a_key_opens_them_under_any_name(keyed, engine):
     assert statuses(keyed, {"authorization": "bearer anna", "host": "gpu.example"}) == [200] * 7 + [404]
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="missing or wrong"):
         openai.OpenAI(base_url=f"{keyed}/v1", api_key="bob").models.list()
 
 
