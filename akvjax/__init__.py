@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from akvjax.errors import EngineDiedError, InputError
     from akvjax.models.checkpoint import load
     from akvjax.serving.engine import Engine
-    from akvjax.serving.request import Sampling
+    from akvjax.serving.generation import Sampling
     from akvjax.serving.server import serve
     from akvjax.serving.service import Service
 
@@ -56,7 +56,7 @@ _EXPORTS = {
     "errors": ("EngineDiedError", "InputError"),
     "models.checkpoint": ("load",),
     "serving.engine": ("Engine",),
-    "serving.request": ("Sampling",),
+    "serving.generation": ("Sampling",),
     "serving.server": ("serve",),
     "serving.service": ("Service",),
 }

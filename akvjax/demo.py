@@ -21,7 +21,7 @@ from akvjax.cache.history import History
 from akvjax.chat.messages import Message
 from akvjax.chat.template import ChatTemplate
 from akvjax.serving.engine import Engine
-from akvjax.serving.request import Sampling
+from akvjax.serving.generation import Sampling
 
 KEEP = 5
 """How many of the latest tool results the trimmed text and the rolling drop keep."""

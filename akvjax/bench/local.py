@@ -12,7 +12,7 @@ from akvjax.bench.modes import Call
 from akvjax.cache.history import History
 from akvjax.chat.rewrites import PRESERVE
 from akvjax.chat.template import ChatTemplate
-from akvjax.serving.request import Sampling, Token
+from akvjax.serving.generation import Sampling, Token
 
 if TYPE_CHECKING:
     from akvjax.serving.engine import Engine

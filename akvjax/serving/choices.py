@@ -6,7 +6,7 @@ from typing import ClassVar
 from akvjax.chat.messages import Json
 from akvjax.chat.parser import Parser, message_of
 from akvjax.chat.reply import Reply
-from akvjax.serving.request import Completion, Token
+from akvjax.serving.generation import Completion, Token
 
 
 class Choice:

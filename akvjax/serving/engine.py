@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, overload
 
-import numpy as np
 from jaxtyping import DTypeLike
 
 from akvjax.attention.plan import PAGE, TILE
@@ -22,10 +21,11 @@ from akvjax.models import capacity, loader, parallel
 from akvjax.models.checkpoint import Source, for_xla, load_config, open_tensors
 from akvjax.models.decoder import Decoder
 from akvjax.serving import invariants, sizing, startup
-from akvjax.serving.request import Completion, Sampling, Token, Usage
+from akvjax.serving.generation import Completion, Sampling
+from akvjax.serving.request import OnToken, Request
 from akvjax.serving.runner import Runner, on_accelerator
 from akvjax.serving.scheduler import Limits, Scheduler, Step
-from akvjax.serving.sequence import OnToken, Request, Sequence
+from akvjax.serving.sequence import Sequence
 from akvjax.serving.stats import Stats, Totals
 from akvjax.serving.steering import Constraint
 from akvjax.serving.trie import Snapshot, snapshot
@@ -33,7 +33,6 @@ from akvjax.serving.trie import Snapshot, snapshot
 logger = logging.getLogger(__name__)
 
 _DEFAULTS = Sampling()
-_PROBATION = 2  # tokens: one from a prefill, and one from a step of decoding
 
 
 class Engine:
@@ -282,27 +281,16 @@ class Engine:
                     self._deliver(sequence, *row)
 
     def _deliver(self, sequence: Sequence, ids: list[int], logprobs: list[float]) -> None:
-        request = sequence.request
-        request.probation = max(request.probation - 1, 0)
-        outcome: Completion | Exception
+        request, before = sequence.request, len(sequence.request.tokens)
+        outcome: Completion | Exception | None
         try:
-            if not math.isfinite(logprobs[0]):
-                raise FloatingPointError("The model's output is not finite. If float16 overflowed, use dtype float32.")
-            stopped = ids[0] in request.stop_ids
-            if not stopped:
-                top = tuple(zip(ids[1 : 1 + request.sampling.top_logprobs], logprobs[1:], strict=False))
-                request.tokens.append(Token(ids[0], logprobs[0], top))
-                self._totals.tokens["generated"] += 1
-                stopped = bool(request.on_token and request.on_token(request.tokens[-1]))
-                stopped |= bool(request.steering and request.steering.accept(ids[0]))
-            if not stopped and len(request.tokens) < request.max_tokens:
-                return
-            usage = Usage(*np.bincount(request.fates, minlength=4).tolist())
-            outcome = Completion(tuple(request.tokens), "stop" if stopped else "length", usage)
+            outcome = request.accept(ids, logprobs)
         except Exception as error:
             outcome = error
-        self._scheduler.remove(sequence)
-        request.settle(outcome)
+        self._totals.tokens["generated"] += len(request.tokens) - before
+        if outcome is not None:
+            self._scheduler.remove(sequence)
+            request.settle(outcome)
 
     def _clear(self) -> list[Request]:
         """Empty the cache, which may list entries that were never written. Gives the requests that were under way."""
@@ -325,13 +313,4 @@ class Engine:
             for request in (*requests, *self._clear()):
                 request.settle(EngineDiedError(self._death))
             raise EngineDiedError(self._death) from error
-        if suspect := next((request for request in requests if request.probation), None):
-            guilty = alone and suspect is requests[0]
-            requests.remove(suspect)
-            if guilty:
-                suspect.settle(cause)
-            else:
-                requests.insert(0, suspect)  # so that it runs alone next
-        for request in requests:
-            request.probation = _PROBATION
-        self._scheduler.waiting.extend(requests)
+        self._scheduler.retry(requests, cause, alone)

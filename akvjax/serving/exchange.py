@@ -14,7 +14,7 @@ from akvjax.chat.grammar import Matcher
 from akvjax.chat.messages import Json
 from akvjax.serving.choices import Choice
 from akvjax.serving.engine import Engine
-from akvjax.serving.request import Completion, Sampling, Token
+from akvjax.serving.generation import Completion, Sampling, Token
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that no choice repeats the draws of a nearby seed
 

@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 from akvjax import __version__
 from akvjax.chat.messages import Json
 from akvjax.serving import limits
-from akvjax.serving.request import RANGES
+from akvjax.serving.generation import RANGES
 from akvjax.serving.schema import ChatRequest, TextRequest
 
 _REFERENCE = "#/components/schemas/{model}"

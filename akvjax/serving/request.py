@@ -1,94 +1,113 @@
-"""What goes into the engine, and what comes out."""
+"""A request inside the engine: what it asked for, whether that can be served, and what it has made."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Future
 
-from akvjax.errors import require_number, require_type
+import numpy as np
 
-MAX_TOP_LOGPROBS = 20
-RANGES: dict[str, tuple[float, float]] = {
-    "max_tokens": (1, 2**63),
-    "temperature": (0.0, 100),
-    "top_p": (0.0, 1),
-    "top_k": (-1, math.inf),
-    "min_p": (0.0, 1),
-    "seed": (-(2**63), math.inf),
-    "top_logprobs": (0, MAX_TOP_LOGPROBS),
-    "frequency_penalty": (-2.0, 2),
-    "presence_penalty": (-2.0, 2),
-    "repetition_penalty": (0.01, 2),
-}
+from akvjax.attention.plan import PAGE
+from akvjax.cache.history import History, integers, require_within
+from akvjax.cache.timeline import Timeline
+from akvjax.errors import TOO_LONG, InputError, naming, position_limit_error
+from akvjax.models.config import Config
+from akvjax.serving import trie
+from akvjax.serving.generation import Completion, Sampling, Token, Usage
+from akvjax.serving.restore import pages_needed
+from akvjax.serving.steering import Constraint, Steering
 
-
-@dataclass(frozen=True)
-class Sampling:
-    """How to continue a history. `top_k`, `top_p` and `min_p` each filter the distribution at `temperature`."""
-
-    max_tokens: int | None = None
-    """None allows as many as the model's positions and the pool have room for."""
-    temperature: float = 1.0
-    """0 is greedy."""
-    top_p: float = 1.0
-    top_k: int = -1
-    """-1 or 0 keeps every token."""
-    min_p: float = 0.0
-    seed: int | None = None
-    """With a seed, the draws depend on nothing else: not on the batch, nor on what was cached."""
-    stop_token_ids: tuple[int, ...] = ()
-    ignore_eos: bool = False
-    top_logprobs: int = 0
-    frequency_penalty: float = 0.0
-    """Taken from a token's logit for each time that this request has generated it."""
-    presence_penalty: float = 0.0
-    """Taken from a token's logit once this request has generated it."""
-    repetition_penalty: float = 1.0
-    """Divides the positive logits, and multiplies the negative ones, of tokens that this request has generated."""
-    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
-    """Added to the logits of these token ids."""
-
-    def __post_init__(self) -> None:
-        for name, (low, high) in RANGES.items():
-            if (value := getattr(self, name)) is not None or name not in ("max_tokens", "seed"):
-                require_number(name, value, low, high)
-        require_type(self.logit_bias, Mapping, "Give logit_bias as a dict from token ids to numbers")
-        for bias in self.logit_bias.values():
-            require_number("logit_bias", bias, -100.0, 100)
+OnToken = Callable[[Token], bool | None]
+"""Called in the engine's thread with each token as it is made. A true result ends the request there."""
 
 
-class Token(NamedTuple):
-    """A generated token. Log-probabilities are the model's own, before biases, temperature and filters."""
+class Request:
+    """Refuses what could never be served. That depends on the request alone, never on what is cached."""
 
-    id: int
-    logprob: float
-    top: tuple[tuple[int, float], ...] = ()
-    """The likeliest ids with their log-probabilities, as many as `top_logprobs` asked for."""
+    def __init__(
+        self,
+        prompt: History,
+        sampling: Sampling,
+        on_token: OnToken | None,
+        config: Config,
+        pages: int,
+        constraint: Constraint | None = None,
+        salt: str = "",
+    ) -> None:
+        if not len(prompt):
+            raise InputError("The history is empty. Append at least one token.")
+        for param, name, ids in (
+            ("prompt", "Token id", prompt.tokens),
+            ("stop_token_ids", "Stop token id", sampling.stop_token_ids),
+            ("logit_bias", "The biased token id", sampling.logit_bias),
+        ):
+            with naming(param):
+                require_within(integers(ids, param), config.vocab_size, name, "the model's vocabulary")
+        self.prompt, self.sampling, self.on_token, self.salt = prompt, sampling, on_token, salt
+        self.timeline = Timeline(prompt)
+        self.max_tokens = _max_tokens(prompt, self.timeline, sampling.max_tokens, config.max_positions, pages)
+        self.stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else config.eos_token_ids)}
+        self.steering = Steering(sampling, constraint) or None
+        self.seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
+        self.future: Future[Completion] = Future()
+        self.tokens: list[Token] = []
+        self.fates = np.zeros(len(prompt), np.int8)
+        self.cold = False
+        """Whether to ignore the cache, because what matches there takes more pages than the pool has."""
+        self.probation = 0
+        """After a step has failed: the tokens that it must yet make before it is not taken for the cause."""
+        self.work, self.peak_pages = 0, 0
+        """The tokens that its prefill was to compute when it was last matched, and the pages that this takes."""
+        self.pages_awaited = 0
+        """While it waits: how many unpinned pages make it worth matching again."""
+        self.continues: list[trie.Node] | None = None
+        """While it waits: the idle conversations on its path, once they have been looked up."""
+
+    def history(self) -> History:
+        return self.prompt.append([token.id for token in self.tokens])
+
+    def accept(self, ids: list[int], logprobs: list[float]) -> Completion | None:
+        """Take the chosen token, which comes before the likeliest ones. Gives the completion if that ends it."""
+        self.probation = max(self.probation - 1, 0)
+        if not math.isfinite(logprobs[0]):
+            raise FloatingPointError("The model's output is not finite. If float16 overflowed, use dtype float32.")
+        stopped = ids[0] in self.stop_ids
+        if not stopped:
+            top = tuple(zip(ids[1 : 1 + self.sampling.top_logprobs], logprobs[1:], strict=False))
+            self.tokens.append(Token(ids[0], logprobs[0], top))
+            stopped = bool(self.on_token and self.on_token(self.tokens[-1]))
+            stopped |= bool(self.steering and self.steering.accept(ids[0]))
+        if not stopped and len(self.tokens) < self.max_tokens:
+            return None
+        usage = Usage(*np.bincount(self.fates, minlength=4).tolist())
+        return Completion(tuple(self.tokens), "stop" if stopped else "length", usage)
+
+    def settle(self, outcome: Completion | Exception | None) -> None:
+        """End the request. If it was cancelled, which needs no outcome, this tells those who wait for it."""
+        if self.future.set_running_or_notify_cancel():
+            if isinstance(outcome, Completion):
+                self.future.set_result(outcome)
+            else:
+                self.future.set_exception(outcome)
 
 
-class Usage(NamedTuple):
-    """What became of the prompt's tokens. The four counts are disjoint, and add up to its length."""
-
-    drop_skipped_tokens: int
-    """Dropped, and neither read nor computed."""
-    cached_tokens: int
-    """Read from the cache."""
-    repos_tokens: int
-    """Read from the cache after a repos beyond the matched prefix had moved them."""
-    computed_tokens: int
-
-
-@dataclass(frozen=True)
-class Completion:
-    tokens: tuple[Token, ...]
-    """The stop token, if one ended it, is left out."""
-    finish_reason: Literal["stop", "length"]
-    usage: Usage
-
-    @property
-    def token_ids(self) -> list[int]:
-        return [token.id for token in self.tokens]
-
-    @property
-    def logprobs(self) -> list[float]:
-        return [token.logprob for token in self.tokens]
+def _max_tokens(prompt: History, timeline: Timeline, asked: int | None, limit: int, pages: int) -> int:
+    if prompt.peak_position > limit:
+        raise position_limit_error(prompt.peak_position, limit)
+    if prompt.next_position + (asked or 1) > limit:
+        remedy = f"The prompt ends at position {prompt.next_position}, so lower max_tokens, or drop entries and repos"
+        with naming("max_tokens" if prompt.next_position < limit else None):
+            raise position_limit_error(prompt.next_position + (asked or 1), limit, remedy)
+    wanted = asked or min(limit - prompt.next_position, pages * PAGE + 1)
+    length = len(prompt) + wanted - 1  # the last token made is never computed
+    needed = pages_needed(np.arange(length), timeline.dropped_at(length), [])
+    room = int(np.append(needed > pages, True).argmax()) * PAGE - len(prompt) + 1
+    if room < (asked or 1):
+        peak = needed.max() if asked else needed[: -(-len(prompt) // PAGE)].max()
+        raise InputError(
+            f"{TOO_LONG} It needs {peak * PAGE} cache slots at its peak, in whole pages of {PAGE}, but the pool "
+            f"has {pages * PAGE}. Drop more, lower max_tokens, or raise max_total_tokens.",
+            param="max_tokens" if room > 0 else None,
+            code="context_length_exceeded",
+        )
+    return min(wanted, room)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from akvjax.serving.request import MAX_TOP_LOGPROBS, Sampling
+from akvjax.serving.generation import MAX_TOP_LOGPROBS, Sampling
 
 _COLDEST = 1e-6  # lower temperatures are greedy
 _BLOCK = 256  # tokens

@@ -11,12 +11,14 @@ from akvjax.attention.plan import PAGE, TILE, PlanBuilder
 from akvjax.serving import trie
 from akvjax.serving.pages import UNWRITTEN, Tickets
 from akvjax.serving.prefixes import PrefixCache
+from akvjax.serving.request import Request
 from akvjax.serving.restore import COMPUTED, Restore, peak_pages, plan_restore
-from akvjax.serving.sequence import Request, Sequence
+from akvjax.serving.sequence import Sequence
 from akvjax.serving.stats import TOKEN_KINDS, Totals
 
 _LONG_STEPS = 4  # a prefill with more steps than this to go lets others by
 _SHORTER = 4  # those with so many times less to compute. One that shares most of its prompt does better to wait
+_PROBATION = 2  # tokens: one from a prefill, and one from a step of decoding
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,19 @@ class Scheduler:
             self.waiting = deque(request for request in self.waiting if request not in gone)
             for request in gone:
                 request.settle(None)
+
+    def retry(self, requests: list[Request], cause: Exception, alone: bool) -> None:
+        """Queue the requests of a step that failed. Only one that ran `alone`, and on probation, is given up."""
+        if suspect := next((request for request in requests if request.probation), None):
+            others = [request for request in requests if request is not suspect]
+            if alone and suspect is requests[0]:
+                suspect.settle(cause)
+                requests = others
+            else:
+                requests = [suspect, *others]  # so that it runs alone next
+        for request in requests:
+            request.probation = _PROBATION
+        self.waiting.extend(requests)
 
     def _tokens_left(self, step: Step) -> int:
         """How many more tokens the step can take, as one segment."""

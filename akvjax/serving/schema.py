@@ -12,7 +12,7 @@ from akvjax.chat.messages import Json
 from akvjax.chat.operations import FIELDS
 from akvjax.errors import InputError
 from akvjax.serving import limits
-from akvjax.serving.request import MAX_TOP_LOGPROBS, Sampling
+from akvjax.serving.generation import MAX_TOP_LOGPROBS, Sampling
 
 _Stop = Annotated[str, Field(max_length=1024)]
 _OR_ONE = BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, str | list[str])

@@ -20,8 +20,8 @@ from akvjax.serving import limits
 from akvjax.serving.choices import ChatChoice, Choice
 from akvjax.serving.engine import Engine
 from akvjax.serving.exchange import Event, Exchange, Order
+from akvjax.serving.generation import Sampling
 from akvjax.serving.planning import ChatPlan, echo, plan_chat, token_operations
-from akvjax.serving.request import Sampling
 from akvjax.serving.schema import Body, ChatRequest, TextRequest
 
 _TEXT_TOKENS = 16  # OpenAI's default max_tokens for a text completion

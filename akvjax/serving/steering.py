@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Bool, Float
 
-from akvjax.serving.request import Sampling
+from akvjax.serving.generation import Sampling
 
 
 class Constraint(Protocol):

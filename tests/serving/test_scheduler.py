@@ -4,9 +4,9 @@ import pytest
 
 from akvjax import History, Sampling
 from akvjax.serving import invariants
-from akvjax.serving.request import Token
+from akvjax.serving.generation import Token
+from akvjax.serving.request import Request
 from akvjax.serving.scheduler import Limits, Scheduler
-from akvjax.serving.sequence import Request
 from akvjax.serving.stats import Totals
 from tests.tiny import fresh, rolling
 
