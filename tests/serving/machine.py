@@ -17,7 +17,7 @@ from akvjax.serving.stats import Totals
 from tests.oracles import history_of
 from tests.tiny import fresh
 
-LONGEST, CAPACITY = 120, 288
+LONGEST, CAPACITY = 120, 320  # a reply may fill the largest pool after a prompt that was all dropped
 TOLERANCE = 1e-4  # float32 sums in another order differ by 1e-6 here, and a shift that is off by one by 1e-3
 # A token depends on its index and on one of these, so the same tokens often meet different operations.
 TEXTS = [fresh(seed, LONGEST) for seed in range(3)]
