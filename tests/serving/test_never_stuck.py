@@ -133,11 +133,11 @@ def test_overload_gets_429_and_those_taken_on_are_served(server, engine, steps, 
     assert len(ask(server, BODY | {"n": 30}).json()["choices"]) == 30  # alone, it may be wider than the queue
 
 
-def test_a_flush_is_not_kept_waiting_by_a_busy_engine(engine, template):
+def test_a_flush_or_a_look_at_the_trie_is_not_kept_waiting_by_a_busy_engine(engine, template):
     with servers.start(engine, template) as server, connect(server.url, raw_request(LONG | {"n": 64})):
         wait_until(lambda: engine.stats.running)
         assert httpx.post(f"{server.url}/flush_cache", timeout=60).status_code == 200
-        assert engine.stats.waiting
+        assert server.engine.trie.nodes and engine.stats.waiting
 
 
 @pytest.mark.parametrize("stream", [False, True])
